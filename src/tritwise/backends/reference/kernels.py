@@ -1,0 +1,51 @@
+"""The public kernels, defined. Results are float64."""
+
+import numpy as np
+
+from tritwise.coded import CodedMatrix, HostMatrix
+from tritwise.plan import Rule
+
+INT8_BLOCK = 32
+
+
+def round_activations(x: np.ndarray, rule: Rule) -> np.ndarray:
+    """The values that stand in for `x` under a rule.
+
+    "int8_per_token" is exact, and its arithmetic is float32, as in training. "int8" is llama.cpp's
+    rounding, which a back end must match in accuracy but need not copy.
+    """
+    if rule == "float":
+        return x.astype(np.float64)
+    if rule == "int8_per_token":
+        x = x.astype(np.float32)
+        scale = np.float32(127) / np.maximum(np.abs(x).max(-1, keepdims=True), np.float32(1e-5))
+        return np.clip(np.rint(x * scale), -128, 127) / scale.astype(np.float64)
+    columns = x.shape[-1]
+    padded = np.zeros((*x.shape[:-1], columns + -columns % INT8_BLOCK))
+    padded[..., :columns] = x
+    blocks = padded.reshape(-1, INT8_BLOCK)
+    step = np.maximum(np.abs(blocks).max(-1, keepdims=True) / 127, 1e-300)
+    return (np.rint(blocks / step) * step).reshape(padded.shape)[..., :columns]
+
+
+@np.errstate(invalid="ignore", divide="ignore")  # non-finite rows stay non-finite, quietly
+def linear(x: np.ndarray, w: HostMatrix, bias: np.ndarray | None = None, rule: Rule = "float") -> np.ndarray:
+    if isinstance(w, CodedMatrix):
+        y = round_activations(x, rule) @ w.dequantize(np.float64).T
+    else:
+        shared = np.repeat(w, len(x) // len(w), axis=0) if w.ndim == 3 else w
+        y = x.astype(np.float64) @ shared.astype(np.float64).swapaxes(-1, -2)
+    return y if bias is None else y + bias.astype(np.float64)
+
+
+@np.errstate(invalid="ignore", divide="ignore")
+def norm(
+    x: np.ndarray, weight: np.ndarray | None, bias: np.ndarray | None, eps: float, center: bool
+) -> np.ndarray:
+    y = x.astype(np.float64)
+    if center:
+        y -= y.mean(-1, keepdims=True)
+    y /= np.sqrt(np.square(y).mean(-1, keepdims=True) + eps)
+    if weight is not None:
+        y *= weight.astype(np.float64)
+    return y if bias is None else y + bias.astype(np.float64)

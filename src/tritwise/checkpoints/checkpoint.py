@@ -1,0 +1,61 @@
+"""A model's files, read into one form whatever the container."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from tritwise.coded import HostMatrix
+from tritwise.plan import Gate, Rule
+
+
+@dataclass(frozen=True)
+class RopeScaling:
+    kind: str  # "yarn", "linear" or "llama3"
+    factor: float
+    original_context: int
+    magnitude: float = 1.0  # multiplies cos and sin
+    fast_turns: float = 32.0  # frequencies that turn more often in the original context are kept
+    slow_turns: float = 1.0  # and those that turn less often are divided by `factor`
+
+
+@dataclass(frozen=True)
+class Config:
+    """Checked and repaired: every size is positive, and the sizes fit together."""
+
+    family: str  # "llama", "qwen3" (q and k norms) or "bitnet" (sub-norms)
+    layers: int
+    width: int
+    ffn_width: int
+    heads: int
+    kv_heads: int
+    head_dim: int
+    vocabulary: int
+    context: int
+    norm_eps: float
+    gate: Gate
+    rule: Rule  # what the projections were trained with: "float" or "int8_per_token"
+    rope_theta: float
+    rope_dims: int
+    rope_scaling: RopeScaling | None = None
+
+
+@dataclass(frozen=True)
+class Tensor:
+    """Read on demand. Scales are folded in, and q and k rows are in the order that turns halves."""
+
+    shape: tuple[int, ...]
+    format: str  # as stored, for display
+    nbytes: int  # about what `read` returns
+    read: Callable[[], HostMatrix]  # vectors come as float32
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    path: Path
+    config: Config
+    tensors: Mapping[str, Tensor]  # under their GGUF names
+    # The raw material of the tokenizer, chat template and sampling defaults, for `tritwise.text`:
+    metadata: Mapping[str, Any] = field(default_factory=dict)  # a GGUF's keys, with known faults repaired
+    folder: Path | None = None  # or the folder that holds tokenizer.json and its companions
+    notes: tuple[str, ...] = ()  # what was repaired or inferred, for `tritwise inspect`
