@@ -3,11 +3,33 @@
 import os
 from collections.abc import Iterator
 from math import ceil
+from numbers import Integral
 from pathlib import Path
 
+from tritwise.errors import ArgumentError
+
+MAX_THREADS = 256
 CGROUPS = Path("/sys/fs/cgroup")
 TOPOLOGY = Path("/sys/devices/system/cpu")
 MEMBERSHIP = Path("/proc/self/cgroup")
+
+_threads = 0
+
+
+def set_threads(count: int | None) -> None:
+    """Run CPU kernels on `count` threads, or with None on the usable physical cores."""
+    global _threads
+    if count is not None and not (isinstance(count, Integral) and 1 <= count <= MAX_THREADS):
+        raise ArgumentError(f"The thread count is {count!r}, but must be 1 to {MAX_THREADS}, or None.")
+    _threads = int(count or 0)
+
+
+def get_threads() -> int:
+    """How many threads CPU kernels run on."""
+    global _threads
+    if not _threads:
+        _threads = min(usable_cores(), MAX_THREADS)
+    return _threads
 
 
 def usable_cores() -> int:

@@ -1,0 +1,139 @@
+"""The public kernels on the CPU. A call's job is built once for its shapes and strides, then replayed."""
+
+from functools import lru_cache
+from math import prod
+from typing import Any
+
+import numpy as np
+
+from tritwise.backends.base import Program
+from tritwise.backends.cpu import blas, panels
+from tritwise.backends.cpu.compiler import compiled
+from tritwise.backends.cpu.job import Job, Rows, operand
+from tritwise.backends.cpu.kernels import norm
+from tritwise.backends.cpu.memory import address_of, round_up
+from tritwise.backends.cpu.products import NOTHING, Input, Output, add_dense, add_packed
+from tritwise.backends.cpu.simd.floats import KINDS
+from tritwise.backends.cpu.simd.isa import CPU_NAME, ISA
+from tritwise.backends.host import HostBackend
+from tritwise.backends.strides import collapse
+from tritwise.coded import CodedMatrix
+from tritwise.machine import get_threads
+from tritwise.plan import Plan, Rule
+
+X, OUT, BIAS, W = map(operand, range(4))
+JOBS = 1024  # kept for each kernel
+GATHER_BYTES = 1 << 20  # of weights at a time, where they are not contiguous along K
+
+Strides = tuple[int, ...]
+Form = tuple[Strides, np.dtype] | None  # what a job needs to know of an optional vector
+
+
+class CpuBackend(HostBackend):
+    name = "cpu"
+
+    def describe(self) -> str:
+        return f"{CPU_NAME}, {ISA.name}, {get_threads()} thread{'s' * (get_threads() > 1)}"
+
+    def pack(self, matrix: CodedMatrix) -> panels.Panels:
+        return panels.pack(matrix)
+
+    def unpack(self, packed: panels.Panels) -> CodedMatrix:
+        return panels.unpack(packed)
+
+    def packed_linear(self, x: np.ndarray, w: panels.Panels, bias: Any, rule: Rule, out: np.ndarray) -> None:
+        form, bias_at = _optional(bias)
+        job = _packed_job(x.shape, x.strides, x.dtype, out.strides, form, w.layout, rule, get_threads())
+        if job:
+            job.run(address_of(x), address_of(out), bias_at, w.buffer.address)
+        else:
+            out[...] = _through_matrices(x, out, lambda rows, y: self.packed_linear(rows, w, bias, rule, y))
+
+    def dense_linear(self, x: np.ndarray, w: np.ndarray, bias: Any, out: np.ndarray) -> None:
+        if w.ndim == 3:
+            shared = len(x) // len(w)
+            for batch, first in enumerate(range(0, len(x), shared)):
+                self.dense_linear(x[first : first + shared], w[batch], bias, out[first : first + shared])
+        elif w.strides[1] != w.itemsize and w.shape[1] > 1:
+            step = max(1, GATHER_BYTES // w[0].nbytes)
+            for part in (slice(first, first + step) for first in range(0, len(w), step)):
+                self.dense_linear(x, w[part].copy(), None if bias is None else bias[part], out[..., part])
+        else:
+            (form, bias_at), weights = _optional(bias), (w.shape, w.strides[0], w.dtype)
+            if job := _dense_job(x.shape, x.strides, x.dtype, out.strides, form, weights, get_threads()):
+                job.run(address_of(x), address_of(out), bias_at, address_of(w))
+            else:
+                out[...] = _through_matrices(x, out, lambda rows, y: self.dense_linear(rows, w, bias, y))
+
+    def matmul(self, a: np.ndarray, b: np.ndarray, out: np.ndarray, accumulate: bool) -> None:
+        blas.matmul(a, b, out, accumulate)
+
+    def norm(self, x: np.ndarray, weight: Any, bias: Any, eps: float, center: bool, out: np.ndarray) -> None:
+        (weight_form, weight_at), (bias_form, bias_at) = _optional(weight), _optional(bias)
+        forms = x.shape, x.strides, x.dtype, out.strides, weight_form, bias_form
+        if job := _norm_job(forms, eps, center, get_threads()):
+            job.run(address_of(x), address_of(out), bias_at, weight_at)
+        else:
+            for part, target in zip(x, out, strict=True):
+                self.norm(part, weight, bias, eps, center, target)
+
+    def compile(self, plan: Plan) -> Program:
+        from tritwise.backends.cpu.program import CpuProgram
+
+        return CpuProgram(plan)
+
+
+def _optional(vector: np.ndarray | None) -> tuple[Form, int]:
+    return (None, 0) if vector is None else ((vector.strides, vector.dtype), address_of(vector))
+
+
+def _vector(address: int, form: Form) -> Rows:
+    return NOTHING if form is None else Rows(address, 0, form[0][0], KINDS[form[1]])
+
+
+def _through_matrices(x: np.ndarray, out: np.ndarray, run: Any) -> np.ndarray:
+    """For rows that no single stride reaches: copying them costs far less than more passes over the weights."""
+    y = np.empty((prod(out.shape[:-1]), out.shape[-1]), out.dtype)
+    run(x.reshape(-1, x.shape[-1]), y)
+    return y.reshape(out.shape)
+
+
+def _ends(
+    shape: Strides, strides: Strides, dtype: np.dtype, out_strides: Strides, bias: Form
+) -> tuple[Input, Output] | None:
+    (count, x_stride, out_stride), *more = collapse(shape[:-1], strides, out_strides)
+    x, out = Rows(X, x_stride, strides[-1], KINDS[dtype]), Rows(OUT, out_stride, out_strides[-1], KINDS[dtype])
+    return None if more else (Input(x, count), Output(out, _vector(BIAS, bias)))
+
+
+@lru_cache(JOBS)
+def _packed_job(*key: Any) -> Job | None:
+    *forms, layout, rule, threads = key
+    if not (ends := _ends(*forms)):
+        return None
+    add_packed(job := Job(threads), ends[0], W, layout, rule, ends[1])
+    return job.finish()
+
+
+@lru_cache(JOBS)
+def _dense_job(*key: Any) -> Job | None:
+    *forms, (shape, row_stride, dtype), threads = key
+    if not (ends := _ends(*forms)):
+        return None
+    add_dense(job := Job(threads), ends[0], Rows(W, row_stride, dtype.itemsize, KINDS[dtype]), shape, ends[1])
+    return job.finish()
+
+
+@lru_cache(JOBS)
+def _norm_job(forms: tuple, eps: float, center: bool, threads: int) -> Job | None:
+    shape, strides, dtype, out_strides, weight, bias = forms
+    axes = collapse(shape[:-1], strides, out_strides)
+    if len(axes) > 3:
+        return None
+    lengths, x_steps, out_steps = zip(*[(1, 0, 0)] * (3 - len(axes)), *axes, strict=True)
+    vectors = [field for v in (_vector(W, weight), _vector(BIAS, bias)) for field in (v.address, *v[2:])]
+    steps = *x_steps, strides[-1], *out_steps, out_strides[-1]
+    arguments = norm.NormedRows(X, OUT, KINDS[dtype], *lengths[1:], *steps, shape[-1], *vectors, eps, center)
+    job, padded = Job(threads), round_up(shape[-1], norm.STEP)
+    job.add(compiled(norm.norm_rows), arguments, prod(lengths), 4 * padded + 512, 12 * padded)
+    return job.finish()

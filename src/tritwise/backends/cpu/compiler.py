@@ -1,0 +1,79 @@
+"""Turns kernels into C functions on first use, and keeps the machine code on disk.
+
+Numba keys its cache on a function's own file only, and writes it without a lock. So ours lies in a folder
+named for all of the kernels' source, and one process at a time may touch it.
+"""
+
+import hashlib
+import logging
+import os
+import shutil
+import threading
+from collections.abc import Callable, Hashable
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+import numba
+from filelock import FileLock
+from llvmlite import binding
+from numba.core.compiler_lock import global_compiler_lock
+from platformdirs import user_cache_path
+
+from tritwise.backends.cpu.simd.isa import ISA
+from tritwise.backends.cpu.simd.language import OPTIONS
+
+log = logging.getLogger("tritwise.compile")  # one INFO record for each kernel that was not on disk
+lock = threading.RLock()
+
+Kernel = Callable[[int, int, int, int], None]  # (arguments, first unit, end unit, the thread's scratch)
+_SIGNATURE = numba.void(*[numba.intp] * 4)
+_compiled: dict[tuple, Any] = {}
+
+binding.initialize_native_asmparser()  # for inline assembly
+
+
+def compiled(make: Callable[..., Kernel], *constants: Hashable) -> int:
+    """The address of the kernel make(*constants)."""
+    key = (make, *constants)
+    if key not in _compiled:
+        with lock:
+            if key not in _compiled:
+                _compiled[key] = _load_or_compile(make(*constants))
+                if not _compiled[key].cache_hits:
+                    log.info("compiled the %s kernel", make.__name__)
+    return _compiled[key].address
+
+
+@cache
+def cache_folder() -> Path:
+    digest = hashlib.sha256(numba.__version__.encode())
+    for source in sorted(Path(__file__).parent.glob("*/*.py")) + [Path(__file__).with_name("pool.py")]:
+        digest.update(source.read_bytes())
+    root = os.environ.get("TRITWISE_CACHE_DIR") or user_cache_path("tritwise", appauthor=False)
+    return Path(root, "kernels", f"{ISA.name}-{digest.hexdigest()[:16]}")
+
+
+def _load_or_compile(kernel: Kernel) -> Any:
+    try:
+        cache_folder().mkdir(parents=True, exist_ok=True)
+        with FileLock(cache_folder().with_suffix(".lock")):
+            try:
+                return _through_cache(kernel)
+            except numba.errors.NumbaError:
+                raise
+            except Exception:  # a damaged cache can fail in any way
+                shutil.rmtree(cache_folder())
+                return _through_cache(kernel)
+    except (OSError, RuntimeError):  # no home, or a read-only or full disk
+        return numba.cfunc(_SIGNATURE, **OPTIONS)(kernel)
+
+
+def _through_cache(kernel: Kernel) -> Any:
+    config: Any = numba.config
+    with global_compiler_lock:  # the setting is Numba's own, so put it back
+        theirs, config.CACHE_DIR = config.CACHE_DIR, str(cache_folder())
+        try:
+            return numba.cfunc(_SIGNATURE, cache=True, **OPTIONS)(kernel)
+        finally:
+            config.CACHE_DIR = theirs

@@ -1,0 +1,111 @@
+"""Work for the thread pool, described once and run many times."""
+
+import struct
+from collections import defaultdict
+from functools import cache
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from tritwise.backends.cpu import compiler
+from tritwise.backends.cpu.memory import ALIGNMENT, Buffer, address_of, round_up
+from tritwise.backends.cpu.pool import STAGE_BYTES, Pool
+from tritwise.backends.cpu.simd.language import field_is_float
+
+# Costs are in bytes of memory traffic, or in arithmetic that takes as long: about 0.05 ns each.
+CLAIM_COST = 1 << 15  # the least that is worth claiming
+SHARED_COST = 1 << 17  # a smaller job stays on the calling thread
+INTERRUPT_COST = 1 << 31  # Python gets to see Ctrl-C after about this much
+
+_TAG = 56  # addresses of operands are written as offsets from a high tag until they are known
+
+
+def operand(index: int) -> int:
+    """Stands for the address that `Job.run` gets as its argument `index`. Offsets may be added."""
+    return index + 2 << _TAG
+
+
+class Rows(NamedTuple):
+    """A matrix of floats in memory. Strides are in bytes."""
+
+    address: int
+    row_stride: int
+    stride: int = 4
+    kind: int = 0  # as in simd.floats
+
+    def below(self, rows: int) -> "Rows":
+        return self._replace(address=self.address + rows * self.row_stride)
+
+
+class Job:
+    def __init__(self, threads: int) -> None:
+        self.threads = threads
+        self._stages: list[tuple[int, Any, int, int]] = []
+        self._costs: list[int] = []
+        self._scratch_bytes = self._workspace_bytes = 0
+        self._regions: dict[tuple[Any, int], int] = {}
+
+    def workspace(self, purpose: Any, nbytes: int) -> int:
+        """Memory for passing data between stages. Asking again for the same gives the same."""
+        if (purpose, nbytes) not in self._regions:
+            self._regions[purpose, nbytes] = operand(-1) + self._workspace_bytes
+            self._workspace_bytes += round_up(nbytes, ALIGNMENT)
+        return self._regions[purpose, nbytes]
+
+    def add(self, kernel: int, arguments: Any, units: int, unit_cost: int, scratch_bytes: int = 0) -> None:
+        """A stage: `kernel` runs on ranges of `units`, when the stage before has finished."""
+        self._stages.append((kernel, arguments, units, -(-CLAIM_COST // max(1, unit_cost))))
+        self._costs.append(units * unit_cost)
+        self._scratch_bytes = max(self._scratch_bytes, scratch_bytes)
+
+    def finish(self) -> "Job":
+        """Lay the stages and their arguments out in memory."""
+        table = len(self._stages) * STAGE_BYTES
+        self._memory = np.empty(table // 8 + sum(len(stage[1]) for stage in self._stages), np.int64)
+        self._words, start, at = self._memory.data.cast("B").cast("q"), address_of(self._memory), table
+        self._blanks: dict[int, list[tuple[int, int]]] = defaultdict(list)
+        for index, (kernel, arguments, units, grain) in enumerate(self._stages):
+            struct.pack_into("4q", self._memory, index * STAGE_BYTES, kernel, start + at, units, grain)
+            struct.pack_into(_layout(type(arguments)), self._memory, at, *arguments)
+            for word, value in enumerate(arguments, at // 8):
+                if type(value) is int and value > 1 << _TAG - 1:
+                    which = (value + (1 << _TAG - 1) >> _TAG) - 2
+                    self._blanks[which].append((word, value - operand(which)))
+            at += 8 * len(arguments)
+        self._alone = sum(self._costs) < SHARED_COST
+        self._workspace_blanks, self._workspace_at = self._blanks.pop(-1, []), 0
+        self._operand_blanks = [(which, *blank) for which, each in self._blanks.items() for blank in each]
+        parts = np.cumsum(self._costs) // INTERRUPT_COST
+        cuts = [start + STAGE_BYTES * int(stage + 1) for stage in np.flatnonzero(np.diff(parts))]
+        self._parts = list(zip([start, *cuts], [*cuts, start + table], strict=True))
+        self._pool = _pool()
+        return self
+
+    def run(self, *addresses: int) -> None:
+        """The memory at `addresses` must stay alive until this returns."""
+        pool, words = self._pool, self._words
+        with pool.lock:
+            for which, word, offset in self._operand_blanks:
+                words[word] = addresses[which] + offset
+            if self._workspace_bytes > pool.workspace.array.size:
+                pool.workspace = Buffer(self._workspace_bytes)
+            if self._workspace_at != pool.workspace.address:
+                self._workspace_at = 0
+                for word, offset in self._workspace_blanks:
+                    words[word] = pool.workspace.address + offset
+                self._workspace_at = pool.workspace.address
+            for first, end in self._parts:
+                pool.run(first, end, self.threads, self._scratch_bytes, self._alone)
+
+
+@cache
+def _layout(record: type) -> str:
+    return "".join("d" if real else "q" for real in field_is_float(record))
+
+
+_only_pool = cache(Pool)
+
+
+def _pool() -> Pool:
+    with compiler.lock:
+        return _only_pool()

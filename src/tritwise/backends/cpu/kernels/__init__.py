@@ -1,0 +1,1 @@
+"""The kernels. Each function here makes one, for `compiler.compiled`, from compile-time constants."""

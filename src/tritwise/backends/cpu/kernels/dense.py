@@ -1,0 +1,122 @@
+"""out[M, N] = x[M, K] @ w[N, K].T, for row-major float weights and activations from `prepare_dense`.
+
+Order   Each sum runs along K in one vector, whose lanes are then added in a fixed order. Tiles differ
+        only in how many sums they carry at once, so a row's result does not depend on its company.
+Tiling  A unit is a band of weights, which stays in cache while every token passes over it. With few
+        tokens a tile's rows lie far apart instead, as independent streams from memory.
+"""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from numba import float32, int8, int32, uint16
+
+from tritwise.backends.cpu.compiler import Kernel
+from tritwise.backends.cpu.kernels import epilogue
+from tritwise.backends.cpu.simd.floats import BF16, F16, WIDTH, from_half
+from tritwise.backends.cpu.simd.isa import LANES
+from tritwise.backends.cpu.simd.language import Static, get, helper, inline, prefetch, put, read
+from tritwise.backends.cpu.simd.vector import (
+    Vec,
+    fma,
+    load,
+    load_across,
+    load_down,
+    store,
+    store_rows,
+    sum_of,
+    view,
+    zeros,
+)
+
+PAIR = 2 * LANES  # columns in a step
+AHEAD = 512
+BAND = 48  # rows of weights in a unit: whole tiles, and whole vectors of output
+TAILS, PARTS, SUMS = 0, 2048, 4096  # offsets in scratch
+SCRATCH_BYTES = SUMS + 4 * 4 * BAND
+
+
+@dataclass(frozen=True)
+class DenseTile(Static):
+    kind: int
+    tokens: int
+    rows: int
+
+
+DenseProduct = NamedTuple(  # type: ignore[misc]
+    "DenseProduct",
+    [*epilogue.FIELDS, *[(name, int) for name in ("w", "w_row_stride", "columns", "x", "padded")]],
+)
+
+
+@inline
+def _step(tile: DenseTile, sums: Vec, w: int, apart: int, x: int, x_apart: int) -> Vec:
+    if tile.kind == BF16:  # a word holds two values, and each is the upper half of a float32
+        words = load_across(int32, w, LANES, tile.rows, apart)
+        sums = fma(load_down(float32, x, LANES, tile.tokens, x_apart), view(words << 16, float32), sums)
+        second = view(load_across(int32, w, LANES, tile.rows, apart) & -0x10000, float32)
+    elif tile.kind == F16:
+        first = from_half(load_across(uint16, w, LANES, tile.rows, apart))
+        sums = fma(load_down(float32, x, LANES, tile.tokens, x_apart), first, sums)
+        second = from_half(load_across(uint16, w + PAIR, LANES, tile.rows, apart))
+    else:
+        first = load_across(float32, w, LANES, tile.rows, apart)
+        sums = fma(load_down(float32, x, LANES, tile.tokens, x_apart), first, sums)
+        second = load_across(float32, w + 4 * LANES, LANES, tile.rows, apart)
+    return fma(load_down(float32, x + 4 * LANES, LANES, tile.tokens, x_apart), second, sums)
+
+
+@helper
+def _copy_tails(target: int, w: int, apart: int, rows: int, nbytes: int) -> None:
+    """The ragged ends of rows, followed by zeros: nothing past a row may be read."""
+    for row in range(rows):
+        at = target + row * 4 * PAIR
+        store(at, zeros(int32, 1, 1, PAIR))
+        for i in range(nbytes):
+            put(int8, at + i, get(int8, w + row * apart + i))
+
+
+@inline
+def _tile_sums(tile: DenseTile, a: DenseProduct, w: int, apart: int, x: int, scratch: int) -> None:
+    size = 2 if tile.kind in (BF16, F16) else 4
+    whole, x_apart = a.columns // PAIR * PAIR, 4 * a.padded
+    if whole < a.columns:
+        _copy_tails(scratch + TAILS, w + size * whole, apart, tile.rows, size * (a.columns - whole))
+    sums = zeros(float32, tile.tokens, tile.rows, LANES)
+    for k in range(0, whole, PAIR):
+        for row in range(tile.rows):
+            prefetch(w + size * k + row * apart + AHEAD)
+        sums = _step(tile, sums, w + size * k, apart, x + 4 * k, x_apart)
+    if whole < a.columns:
+        sums = _step(tile, sums, scratch + TAILS, 4 * PAIR, x + 4 * whole, x_apart)
+    store_rows(scratch + PARTS, sums, 4 * LANES * tile.rows)
+
+
+@helper
+def _write(arguments: int, scratch: int, row: int, tokens: int, start: int, count: int) -> None:
+    a = read(DenseProduct, arguments)
+    for token in range(tokens):
+        for i in range(0, count, WIDTH):
+            y = load(float32, scratch + SUMS + 4 * (token * BAND + i), WIDTH)
+            epilogue.finish(a, y, row + token, start + i, count - i, scratch + TAILS)
+
+
+def dense_product(tile: DenseTile) -> Kernel:
+    def kernel(arguments: int, first: int, end: int, scratch: int) -> None:
+        a = read(DenseProduct, arguments)
+        for start in range(first * BAND, end * BAND, BAND):
+            count = min(BAND, a.outputs - start)
+            # Tile i takes rows i, i + spacing, ...; a ragged band goes one row at a time.
+            spacing = BAND // tile.rows if count == BAND else 0
+            for row in range(0, a.rows, tile.tokens):
+                x = a.x + 4 * row * a.padded
+                for i in range(spacing if spacing else count):
+                    w = a.w + (start + i) * a.w_row_stride
+                    _tile_sums(tile, a, w, spacing * a.w_row_stride, x, scratch)
+                    for token in range(tile.tokens):
+                        for j in range(tile.rows):
+                            part = load(float32, scratch + PARTS + 4 * LANES * (token * tile.rows + j), LANES)
+                            put(float32, scratch + SUMS + 4 * (token * BAND + i + j * spacing), sum_of(part))
+                _write(arguments, scratch, row, min(tile.tokens, a.rows - row), start, count)
+
+    return kernel

@@ -1,0 +1,191 @@
+"""out[M, N] = x[M, K] @ w[N, K].T, for weights in panels and activations from `prepare_packed`.
+
+Tiling    For few tokens, a unit is one tile of panels, read straight from memory. Its panels lie far
+          apart, which gives the memory system that many independent streams. For many tokens, a unit is
+          a band of neighbouring tiles: its codes are spread to bytes once, and stay in the L2 cache
+          while every token passes over them.
+Overflow  A span is summed exactly in int32: see simd/dot.py, and MAX_COLUMNS.
+"""
+
+from typing import NamedTuple
+
+from numba import float32, int32, uint16
+
+from tritwise.backends.cpu.compiler import Kernel
+from tritwise.backends.cpu.kernels import epilogue
+from tritwise.backends.cpu.kernels.prepare import LIMB_COUNT, MULTIPLIERS, OFFSET, STEP, TOTAL
+from tritwise.backends.cpu.simd.dot import PANEL, Tile, dot
+from tritwise.backends.cpu.simd.floats import from_half
+from tritwise.backends.cpu.simd.language import get, helper, inline, prefetch, put, read
+from tritwise.backends.cpu.simd.vector import (
+    Vec,
+    convert,
+    fma,
+    lane,
+    load,
+    load_across,
+    load_down,
+    store,
+    store_rows,
+    zeros,
+)
+
+LINE = 64  # bytes: a word of codes for each row of a panel, or a panel's sums for one token
+AHEAD = 1024  # how far each stream is prefetched
+BAND = 4096  # offset in scratch of the spread codes; before them lie a tile's sums
+SPREAD_HEADER = 2 * LINE  # scales and minimums as float32
+
+# A matrix in panels; `panels.Layout` explains them.
+MATRIX_FIELDS = [
+    (name, int)
+    for name in ("w", "bits", "zero", "groups", "group_columns", "scale_bytes", "header_bytes", "record_bytes")
+]
+
+Product = NamedTuple(  # type: ignore[misc]
+    "Product",
+    [
+        *epilogue.FIELDS,
+        *MATRIX_FIELDS,
+        ("x", int),
+        ("span", int),  # blocks that share a step
+        ("outliers", int),  # as in `prepare.Source`, or 0 if there are no limbs
+        ("tiles", int),  # along N
+        ("band", int),  # tiles in a unit
+    ],
+)
+
+
+@inline
+def _scales(tile: Tile, at: int, panel_bytes: int, half: bool) -> Vec:
+    if half:
+        return from_half(load_across(uint16, at, PANEL, tile.panels, panel_bytes))
+    return load_across(float32, at, PANEL, tile.panels, panel_bytes)
+
+
+@inline
+def _tile_sums(tile: Tile, a: Product, w: int, panel_bytes: int, x: int) -> Vec:
+    """float32 [token, panel, row], over all of K."""
+    half = not tile.unpacked and a.scale_bytes < LINE
+    span = 1 if tile.multiplied else a.span
+    spans = a.group_columns // (tile.block * span)
+    total = zeros(float32, tile.tokens, tile.panels, PANEL)
+    for _ in range(a.groups):
+        header = w
+        w += SPREAD_HEADER if tile.unpacked else a.header_bytes
+        for _ in range(spans):
+            sums, note = zeros(int32, tile.tokens, tile.panels, PANEL), 0
+            for _ in range(span):
+                note = x + tile.block
+                for run in range(tile.block // tile.run):
+                    for panel in range(0 if tile.unpacked else tile.panels):
+                        for line in range(0, tile.run_bytes, LINE):
+                            prefetch(w + panel * panel_bytes + line + AHEAD)
+                    sums = dot(tile, sums, w, panel_bytes, x + run * tile.run, note + MULTIPLIERS + 4 * run)
+                    w += tile.run_bytes
+                x += tile.tokens * tile.token_bytes
+            sums = sums * tile.stride + load_down(int32, note + OFFSET, 1, tile.tokens, tile.token_bytes)
+            steps = load_down(float32, note + STEP, 1, tile.tokens, tile.token_bytes)
+            total = fma(convert(sums, float32) * steps, _scales(tile, header, panel_bytes, half), total)
+            if a.header_bytes > a.scale_bytes:
+                minimums = _scales(tile, header + (LINE // 2 if half else LINE), panel_bytes, half)
+                total = fma(load_down(float32, note + TOTAL, 1, tile.tokens, tile.token_bytes), minimums, total)
+    return total
+
+
+@inline
+def _header(a: Product, record: int, which: int) -> Vec:
+    """A record's scales (0) or minimums (1)."""
+    at = record + which * a.scale_bytes
+    return from_half(load(uint16, at, PANEL)) if a.scale_bytes < LINE else load(float32, at, PANEL)
+
+
+@inline
+def _column(a: Product, panel: int, column: int) -> Vec:
+    """A panel's 16 weights in one column."""
+    group, inside = divmod(column, a.group_columns)
+    record, bit = a.w + (panel * a.groups + group) * a.record_bytes, inside * a.bits
+    codes = load(int32, record + a.header_bytes + bit // 32 * LINE, PANEL) >> bit % 32 & (1 << a.bits) - 1
+    weights = convert(codes * (2 if a.bits == 1 else 1) - a.zero, float32) * _header(a, record, 0)
+    return weights - _header(a, record, 1) if a.header_bytes > a.scale_bytes else weights
+
+
+@helper
+def _write(arguments: int, sums: int, tokens: int, panels: int, row: int, panel: int, spacing: int) -> None:
+    """Finish the sums of a tile that starts at `row` and `panel`."""
+    a = read(Product, arguments)
+    limbs, token_bytes = LIMB_COUNT if a.outliers else 1, panels * LINE
+    for token in range(min(tokens // limbs, a.rows - row)):
+        for i in range(panels):
+            at, own = sums + token * limbs * token_bytes + i * LINE, panel + i * spacing
+            y = load(float32, at, PANEL)
+            if a.outliers:
+                y += load(float32, at + token_bytes, PANEL) + load(float32, at + 2 * token_bytes, PANEL)
+                pairs = a.outliers + 8 * (row + token) * (a.groups * a.group_columns + 1)
+                for pair in range(pairs + 8, pairs + 8 + 8 * get(int32, pairs), 8):
+                    y = fma(_column(a, own, get(int32, pair)), get(float32, pair + 4), y)
+            if own * PANEL < a.outputs:
+                epilogue.finish(a, y, row + token, own * PANEL, a.outputs - own * PANEL, at)
+
+
+@inline
+def _spread(tile: Tile, a: Product, record: int, records: int, target: int) -> None:
+    """Rewrite records with float32 headers and a byte for each code."""
+    mask = ((1 << tile.bits) - 1) * 0x01010101
+    for _ in range(records):
+        store(target, _header(a, record, 0))
+        if a.header_bytes > a.scale_bytes:
+            store(target + LINE, _header(a, record, 1))
+        target += SPREAD_HEADER
+        for at in range(record + a.header_bytes, record + a.record_bytes, LINE):
+            prefetch(at + 2 * AHEAD)
+            word = load(int32, at, PANEL)
+            for plane in range(8 // tile.bits):
+                store(target, word >> plane * tile.bits & mask)
+                target += LINE
+        record += a.record_bytes
+
+
+def packed_product(tile: Tile) -> Kernel:
+    def kernel(arguments: int, first: int, end: int, scratch: int) -> None:
+        a = read(Product, arguments)
+        rows = tile.tokens // LIMB_COUNT if a.outliers else tile.tokens  # of `out`, in a tile
+        x_bytes = a.groups * a.group_columns // tile.block * tile.tokens * tile.token_bytes
+        panel_bytes = a.groups * a.record_bytes
+        spread_bytes = a.groups * (SPREAD_HEADER + PANEL * a.group_columns)
+        for start in range(first * a.band, end * a.band, a.band):
+            count = min(a.band, a.tiles - start)
+            if tile.unpacked:
+                source = a.w + start * tile.panels * panel_bytes
+                _spread(tile, a, source, count * tile.panels * a.groups, scratch + BAND)
+            x = a.x
+            for row in range(0, a.rows, rows):
+                for i in range(count):
+                    if tile.unpacked:
+                        panel, spacing = (start + i) * tile.panels, 1
+                        w, apart = scratch + BAND + i * tile.panels * spread_bytes, spread_bytes
+                    else:
+                        panel, spacing = start + i, a.tiles
+                        w, apart = a.w + panel * panel_bytes, spacing * panel_bytes
+                    store_rows(scratch, _tile_sums(tile, a, w, apart, x), tile.panels * LINE)
+                    _write(arguments, scratch, tile.tokens, tile.panels, row, panel, spacing)
+                x += x_bytes
+
+    return kernel
+
+
+Lookup = NamedTuple(  # type: ignore[misc]
+    "Lookup", [*MATRIX_FIELDS, ("columns", int), ("indices", int), ("out", int)]
+)
+
+
+def packed_rows() -> Kernel:
+    """out[i] = w[indices[i]], as float32."""
+
+    def kernel(arguments: int, first: int, end: int, scratch: int) -> None:
+        a = read(Lookup, arguments)
+        for i in range(first, end):
+            panel, row = divmod(get(int32, a.indices + 4 * i), PANEL)
+            for column in range(a.columns):
+                put(float32, a.out + 4 * (i * a.columns + column), lane(_column(a, panel, column), row))
+
+    return kernel

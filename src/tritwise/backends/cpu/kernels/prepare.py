@@ -1,0 +1,194 @@
+"""Activations made ready for a product: normalised, rounded by a rule, and laid out for its kernel.
+
+Layout  For packed weights, [tile of tokens][block][token] holds the block's int8 values, in the order
+        of the weights' planes, and then a note: see STEP and the offsets after it.
+Rules   PER_RUN has a float step for each block and an integer multiplier for each 32 values in it: as
+        fine as a scale per 32, but the product stays in integers for the whole block.
+        LIMBS writes a value as three digits in base 254, which run as three tokens. The digits keep
+        6e-8 of a block's largest value, so values that dwarf the rest go to a list of outliers instead.
+        PER_TOKEN is BitNet's rule.
+"""
+
+from typing import NamedTuple
+
+from numba import float32, float64, int8, int32
+
+from tritwise.backends.cpu.compiler import Kernel
+from tritwise.backends.cpu.simd.dot import MAX_MULTIPLIER, MULTIPLIER_FORM, NOTE_BYTES, RUN
+from tritwise.backends.cpu.simd.floats import INFINITY_BITS, ROUNDER, ROUNDER_BITS, WIDTH, magnitude_bits, read_row
+from tritwise.backends.cpu.simd.language import get, helper, inline, put, read
+from tritwise.backends.cpu.simd.vector import (
+    Vec,
+    convert,
+    deal,
+    fma,
+    lane,
+    load,
+    max_of,
+    maximum,
+    store,
+    sum_of,
+    view,
+    where_less,
+    zeros,
+)
+
+PER_RUN, LIMBS, PER_TOKEN = range(3)
+LIMB_COUNT, LIMB_BASE = 3, 254.0
+
+# A block's note. The first three are sums over a span, and count only in the span's last block.
+STEP = 0  # float32: what one unit of the integer sum is worth
+OFFSET = 4  # int32: -zero * the sum of the activations, which turns a sum over codes into one over levels
+TOTAL = 8  # float32: minus the sum of the activations' values, which the minimums multiply
+MULTIPLIERS = 16  # int32 for each run
+
+LEAST_TOP = 1e-30  # keeps steps normal and their inverses finite
+OUTLIER_BITS = 8 << 23  # an outlier is over 2**8 times the row's lower quartile
+
+
+class Source(NamedTuple):
+    x: int
+    row_stride: int
+    stride: int
+    kind: int
+    columns: int
+    padded: int  # columns, with the zeros that follow; a multiple of WIDTH
+    gain: int  # float32 [padded] for an RMS norm, or 0
+    eps: float
+    target: int
+    rows: int  # units past these are padding, and become zeros
+    # For packed weights only:
+    rule: int = 0
+    tokens: int = 0  # in a tile
+    block: int = 0
+    span: int = 0  # blocks that share a step
+    zero: int = 0
+    outliers: int = 0  # for each row, 8 * (padded + 1) bytes: a count, then (column, value) pairs
+
+
+@inline
+def _normed_row(a: Source, row: int, at: int) -> None:
+    read_row(at, a.padded, a.x + row * a.row_stride, a.kind, a.stride, a.columns if row < a.rows else 0)
+    if a.gain:
+        squares = zeros(float32, 1, 1, WIDTH)
+        for i in range(0, 4 * a.padded, 4 * WIDTH):
+            x = load(float32, at + i, WIDTH)
+            squares = fma(x, x, squares)
+        factor = float32((sum_of(squares) / a.columns + a.eps) ** -0.5)
+        for i in range(0, 4 * a.columns, 4 * WIDTH):
+            store(at + i, load(float32, at + i, WIDTH) * factor * load(float32, a.gain + i, WIDTH))
+
+
+def prepare_dense(lanes: int, hands: int) -> Kernel:
+    """float32 rows. With two `hands`, each 2 * `lanes` values are stored as the even ones, then the odd."""
+    pair = 2 * lanes
+
+    def kernel(arguments: int, first: int, end: int, scratch: int) -> None:
+        a = read(Source, arguments)
+        for row in range(first, end):
+            start = a.target + 4 * row * a.padded
+            _normed_row(a, row, start)
+            if hands > 1:
+                for at in range(start, start + 4 * a.padded, 4 * pair):
+                    store(at, deal(load(float32, at, pair), hands, lanes))
+
+    return kernel
+
+
+@inline
+def _top_bits(at: int, count: int) -> int:
+    top = zeros(int32, 1, 1, WIDTH)
+    for i in range(0, 4 * count, 4 * WIDTH):
+        top = maximum(top, magnitude_bits(load(float32, at + i, WIDTH)))
+    return max_of(top)
+
+
+@inline
+def _top(at: int, count: int) -> float:
+    """The largest magnitude, or NaN if any value is not finite."""
+    top = lane(view(zeros(int32, 1, 1, 1) + _top_bits(at, count), float32), 0)
+    return float64(top + (top - top))
+
+
+@inline
+def _count_below(at: int, count: int, bits: int) -> int:
+    found = zeros(int32, 1, 1, WIDTH)
+    for i in range(0, 4 * count, 4 * WIDTH):
+        found = where_less(magnitude_bits(load(float32, at + i, WIDTH)), bits, found + 1, found)
+    return sum_of(found)
+
+
+@helper
+def _take_outliers(at: int, count: int, outliers: int) -> None:
+    """Move a row's outliers to its list, with non-finite values and rows too tiny for limbs."""
+    top, exact_zeros = _top_bits(at, count), _count_below(at, count, 1)
+    limit, quarter = min(top, INFINITY_BITS - 1), (count - exact_zeros) // 4
+    while limit > 0 and _count_below(at, count, max(1, limit - OUTLIER_BITS)) - exact_zeros > quarter:
+        limit -= 2 << 23
+    if limit < 40 << 23:
+        limit = 0
+    found = 0
+    for i in range(count if limit < top else 0):
+        bits = get(int32, at + 4 * i)
+        if bits & 0x7FFFFFFF > limit:
+            found += 1
+            put(int32, outliers + 8 * found, i)
+            put(int32, outliers + 8 * found + 4, bits)
+            put(int32, at + 4 * i, 0)
+    put(int32, outliers, found)
+
+
+@inline
+def _whole(rounded: Vec) -> Vec:
+    return view(rounded, int32) - ROUNDER_BITS
+
+
+def prepare_packed(bits: int, run: int) -> Kernel:
+    planes = 8 // bits
+
+    def kernel(arguments: int, first: int, end: int, scratch: int) -> None:
+        a = read(Source, arguments)
+        limbs = LIMB_COUNT if a.rule == LIMBS else 1
+        multiplied = a.rule == PER_RUN and a.block > RUN
+        token_bytes, blocks = a.block + NOTE_BYTES, a.padded // a.block
+        for row in range(first, end):
+            _normed_row(a, row, scratch)
+            inverse, step = float32(0), 0.0
+            if a.rule == LIMBS:
+                _take_outliers(scratch, a.padded, a.outliers + 8 * row * (a.padded + 1))
+            elif a.rule == PER_TOKEN:
+                inverse = float32(127) / float32(max(_top(scratch, a.padded), 1e-5))
+                step = 1.0 / inverse
+            for limb in range(limbs):
+                tile, token = divmod(row * limbs + limb, a.tokens)
+                at = a.target + (tile * blocks * a.tokens + token) * token_bytes
+                sums, unsummed = zeros(int32, 1, 1, run), a.span
+                for start in range(scratch, scratch + 4 * a.padded, 4 * a.block):
+                    note = at + a.block
+                    if limb:  # the row now holds what the limb before left over, in that limb's steps
+                        inverse, step = float32(LIMB_BASE), get(float32, note - token_bytes + STEP) / LIMB_BASE
+                    elif a.rule != PER_TOKEN:
+                        inverse = float32(127 / max(_top(start, a.block), LEAST_TOP))
+                        step = 1.0 / inverse / (MAX_MULTIPLIER if multiplied else 1)
+                    for i in range(0, a.block, run):
+                        multiplier = 1
+                        if multiplied:
+                            needed = _top(start + 4 * i, run) / (127 * step)
+                            multiplier = int(needed) + 1 if needed < MAX_MULTIPLIER else MAX_MULTIPLIER
+                            inverse = float32(1 / (step * multiplier))
+                            put(int32, note + MULTIPLIERS + i // 8, multiplier * MULTIPLIER_FORM)
+                        scaled = load(float32, start + 4 * i, run) * inverse
+                        rounded = scaled + ROUNDER
+                        store(start + 4 * i, scaled - (rounded - ROUNDER))
+                        store(at + i, deal(convert(_whole(rounded), int8), planes, 4))
+                        sums += _whole(rounded) * multiplier
+                    unsummed -= 1
+                    if unsummed == 0:
+                        total = sum_of(sums)
+                        put(float32, note + STEP, step)
+                        put(int32, note + OFFSET, -a.zero * total)
+                        put(float32, note + TOTAL, -step * total)
+                        sums, unsummed = zeros(int32, 1, 1, run), a.span
+                    at += a.tokens * token_bytes
+
+    return kernel

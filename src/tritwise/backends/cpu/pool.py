@@ -1,0 +1,166 @@
+"""The threads that run jobs.
+
+A job is a list of stages, and a stage is a kernel over a range of units. Threads claim units only once
+those can run, and whoever finishes a stage opens the next, so nobody waits for a thread that holds no
+work: on a busy machine we lose our share and no more. Idle workers spin briefly, then sleep.
+"""
+
+import atexit
+import ctypes
+import os
+import sys
+import threading
+from typing import NamedTuple
+
+import numpy as np
+from numba import int64
+
+from tritwise.backends.cpu import compiler
+from tritwise.backends.cpu.compiler import Kernel, compiled
+from tritwise.backends.cpu.memory import Buffer
+from tritwise.backends.cpu.simd.language import get, inline, put, read
+from tritwise.backends.cpu.simd.threads import call, exchange_if, fetch_add, pause, peek, publish
+
+# Byte offsets in the shared state. What different threads write lies on different cache lines.
+UNCLAIMED, CURRENT, GRAIN, UNFINISHED = 0, 8, 16, 128
+RUNNING, END, THREADS, SCRATCH, SCRATCH_BYTES, YIELD, STOP = range(256, 312, 8)
+PAUSES = 2000  # about 50 us; after that a waiting thread offers its core to others
+IDLE_YIELDS = 1000  # about half a millisecond without a job, and a worker sleeps
+
+
+class Stage(NamedTuple):
+    kernel: int
+    arguments: int
+    units: int
+    grain: int  # the fewest units worth claiming at once
+
+
+STAGE_BYTES = 8 * len(Stage._fields)
+
+
+@inline
+def _open(state: int, at: int) -> None:
+    """Offer the first stage from `at` on that has any work, or end the job."""
+    while at < get(int64, state + END):
+        units = read(Stage, at).units
+        if units:
+            put(int64, state + CURRENT, at)
+            put(int64, state + UNFINISHED, units)
+            publish(state + GRAIN, read(Stage, at).grain)
+            publish(state + UNCLAIMED, units)
+            return
+        at += STAGE_BYTES
+    publish(state + RUNNING, 0)
+
+
+@inline
+def _work(state: int, thread: int) -> bool:
+    """Run a share of the open stage, if any is left. Shares shrink towards the end, to finish together."""
+    left = peek(state + UNCLAIMED)
+    if left == 0:
+        return False
+    # The stage may change until the claim succeeds, so only its grain is read early: any value is safe.
+    share = min(left, max(1, peek(state + GRAIN), left // (2 * get(int64, state + THREADS))))
+    if exchange_if(state + UNCLAIMED, left, left - share):
+        at = get(int64, state + CURRENT)
+        stage = read(Stage, at)
+        scratch = get(int64, state + SCRATCH) + thread * get(int64, state + SCRATCH_BYTES)
+        call(stage.kernel, (stage.arguments, stage.units - left, stage.units - left + share, scratch))
+        if fetch_add(state + UNFINISHED, -share) == share:
+            _open(state, at + STAGE_BYTES)
+    return True
+
+
+def serve() -> Kernel:
+    def kernel(state: int, first: int, end: int, thread: int) -> None:
+        """Thread 0 runs the stages from `first` to `end`; the others help until they have long been idle."""
+        if thread == 0:
+            put(int64, state + END, end)
+            publish(state + RUNNING, 1)
+            _open(state, first)
+        waited = idle = 0
+        while peek(state + RUNNING) or (thread and idle < IDLE_YIELDS and not peek(state + STOP)):
+            if _work(state, thread):
+                waited = idle = 0
+            elif waited < PAUSES:
+                waited += 1
+                pause()
+            else:
+                idle += 1
+                call(get(int64, state + YIELD), ())
+
+    return kernel
+
+
+class Pool:
+    """Hold `lock` to use it."""
+
+    def __init__(self) -> None:
+        self.lock = threading.Lock()
+        self._state = Buffer(512, zeroed=True)
+        self._words = memoryview(self._state.array).cast("q")
+        self._workers: list[tuple[threading.Thread, threading.Lock]] = []
+        self._scratch = self.workspace = Buffer(0)  # per thread, and shared by the stages of a job
+        self._serve = ctypes.CFUNCTYPE(None, *[ctypes.c_ssize_t] * 4)(compiled(serve))
+        system = ctypes.windll.kernel32.SwitchToThread if sys.platform == "win32" else ctypes.CDLL(None).sched_yield
+        self._words[YIELD // 8] = ctypes.cast(system, ctypes.c_void_p).value or 0
+        self._words[THREADS // 8] = 1
+        atexit.register(self.close)
+        if hasattr(os, "register_at_fork"):  # a child has none of our threads, so it must not count on any
+            os.register_at_fork(before=self._freeze, after_in_parent=self._thaw, after_in_child=self._thaw)
+
+    def run(self, first: int, end: int, threads: int, scratch_bytes: int, alone: bool) -> None:
+        """Run the stages between two addresses, with `scratch_bytes` for each thread."""
+        words = self._words
+        if threads != words[THREADS // 8] or scratch_bytes > words[SCRATCH_BYTES // 8]:
+            self._resize(threads, scratch_bytes)
+        if not alone:
+            if len(self._workers) < threads - 1:
+                self._hire(threads)
+            for _, alarm in self._workers:
+                if alarm.locked():
+                    alarm.release()
+        self._serve(self._state.address, first, end, 0)
+
+    def close(self) -> None:
+        with self.lock:
+            self._dismiss()
+
+    def _resize(self, threads: int, scratch_bytes: int) -> None:
+        if threads != self._words[THREADS // 8]:
+            self._dismiss()
+        each = max(self._words[SCRATCH_BYTES // 8], scratch_bytes + -scratch_bytes % 4096)
+        scratch = Buffer(threads * each)
+        settings = np.array([threads, scratch.address, each], np.int64)
+        self._scratch, self._words[THREADS // 8 : YIELD // 8] = scratch, settings.data.cast("B").cast("q")
+
+    def _hire(self, threads: int) -> None:
+        self._words[STOP // 8] = 0
+        for index in range(len(self._workers) + 1, threads):
+            alarm = threading.Lock()
+            worker = threading.Thread(target=self._help, args=(index, alarm), name="tritwise", daemon=True)
+            self._workers.append((worker, alarm))
+            worker.start()
+
+    def _help(self, index: int, alarm: threading.Lock) -> None:
+        while alarm.acquire() and not self._words[STOP // 8]:
+            self._serve(self._state.address, 0, 0, index)
+
+    def _dismiss(self) -> None:
+        self._words[STOP // 8] = 1
+        while self._workers:
+            worker, alarm = self._workers[-1]
+            while worker.is_alive():
+                if alarm.locked():
+                    alarm.release()
+                worker.join(0.01)
+            self._workers.pop()
+
+    def _freeze(self) -> None:
+        self.lock.acquire()
+        compiler.lock.acquire()
+        self._dismiss()
+
+    def _thaw(self) -> None:
+        compiler.lock.release()
+        self.lock.release()

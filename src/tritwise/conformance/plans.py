@@ -1,0 +1,161 @@
+"""Cases for compiled plans: small random models, stepped in every way that the runtime may step them."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+from functools import partial
+
+import numpy as np
+
+from tritwise.backends import get_backend
+from tritwise.backends.base import Program
+from tritwise.backends.reference.sampling import log_probability, sample
+from tritwise.checkpoints.checkpoint import RopeScaling
+from tritwise.conformance.case import Case, require, require_close
+from tritwise.models.decoder import record
+from tritwise.models.synthetic import TINY, random_checkpoint
+from tritwise.plan import Plan, Rule
+from tritwise.step import MAX_OUTPUTS, MAX_ROWS, PREVIOUS, Sampling, Segment, Step
+
+Rng = np.random.Generator
+
+# Relative L2 error of a row of logits. The float16 cache sets the first, and int8 rounding the others:
+# under the exact rule too, a last bit can tip a value to the next step.
+LOGIT_ERROR: dict[Rule, float] = {"float": 3e-3, "int8": 5e-2, "int8_per_token": 5e-2}
+
+_QWEN3 = replace(TINY, family="qwen3", head_dim=128, rope_dims=128, rope_scaling=RopeScaling("yarn", 4, 64, 1.14))
+_BITNET = replace(TINY, family="bitnet", gate="relu2", rule="int8_per_token", kv_heads=1)
+_RAGGED = replace(TINY, width=200, ffn_width=328, heads=3, kv_heads=3, head_dim=100, rope_dims=40)
+_WIDE = replace(TINY, heads=7, kv_heads=1, head_dim=256, rope_dims=256)
+MODELS = {
+    "ternary": lambda: record(random_checkpoint(_QWEN3, "ternary")),
+    "binary": lambda: record(random_checkpoint(_QWEN3, "binary", tied=False)),
+    "bitnet": lambda: record(random_checkpoint(_BITNET, "ternary_tensor", head="f16")),
+    "float": lambda: record(random_checkpoint(_QWEN3, "ternary"), "float"),
+    "dense": lambda: record(random_checkpoint(_WIDE, "bf16"), "float"),
+    "ordinary": lambda: record(random_checkpoint(TINY, "8bit", head="4bit")),
+    "ragged": lambda: record(random_checkpoint(_RAGGED, "ternary_64", head="8bit")),
+}
+
+
+class _Pair:
+    """A plan on a device and on the reference, given the same steps."""
+
+    def __init__(self, plan: Plan, device: str, rng: Rng) -> None:
+        self.programs = [get_backend(name).compile(plan) for name in (device, "reference")]
+        self.bound, self.rng = LOGIT_ERROR[plan.logits.x.rule], rng
+
+    def reserve(self, pages: int) -> None:
+        for program in self.programs:
+            program.reserve(pages)
+
+    def segment(self, slot: int, start: int, count: int, pages: list[int], outputs: int = 1) -> Segment:
+        return Segment(slot, start, self.rng.integers(TINY.vocabulary, size=count).tolist(), pages, outputs)
+
+    def step(self, *segments: Segment) -> None:
+        wanted = any(segment.outputs for segment in segments)
+        actual, expected = (program.submit(Step(segments, wanted))().logits for program in self.programs)
+        if wanted:
+            assert actual is not None and expected is not None
+            for got, want in zip(actual, expected, strict=True):
+                require_close(got, want, self.bound)
+
+
+def _one_sequence(model: str, device: str, rng: Rng) -> None:
+    """A prompt in two chunks, then decoding across a page's end while the cache grows."""
+    pair, pages = _Pair(MODELS[model](), device, rng), [1, 0, 4]
+    pair.reserve(2)
+    pair.step(pair.segment(0, 0, 70, pages[:2], outputs=0))
+    pair.step(pair.segment(0, 70, 56, pages[:2], outputs=40))
+    for position in range(126, 130):
+        pair.reserve(2 if position < 128 else 5)
+        pair.step(pair.segment(0, position, 1, pages[: position // 64 + 1]))
+    pair.step(pair.segment(0, 10, 3, pages[:1], outputs=3))  # an edit: what lies beyond must not count
+
+
+def _many_sequences(model: str, device: str, rng: Rng) -> None:
+    """Prompts and decoding share steps, and two sequences share a page."""
+    pair = _Pair(MODELS[model](), device, rng)
+    pair.reserve(MAX_OUTPUTS + 2)
+    pair.step(pair.segment(5, 0, 66, [0, 1]), pair.segment(2, 0, 1, [2]), pair.segment(63, 0, 9, [3], 0))
+    pair.step(pair.segment(2, 1, 1, [2]), pair.segment(7, 64, 20, [0, 4]), pair.segment(5, 66, 1, [0, 1]))
+    pair.step(pair.segment(63, 9, 1, [3]), pair.segment(7, 84, 1, [0, 4]), pair.segment(2, 2, 1, [2]))
+    for count in MAX_OUTPUTS, 11:
+        position = int(count == 11)
+        pair.step(*(pair.segment(slot, position, 1, [slot + 2]) for slot in range(count)))
+
+
+def _long(device: str, rng: Rng) -> None:
+    pair, pages = _Pair(MODELS["float"](), device, rng), rng.permutation(10).tolist()
+    pair.reserve(10)
+    pair.step(pair.segment(1, 0, MAX_ROWS, pages[:8], outputs=MAX_OUTPUTS))
+    pair.step(pair.segment(1, MAX_ROWS, 100, pages))
+    pair.step(pair.segment(1, MAX_ROWS + 100, 1, pages))
+
+
+def _program(model: str, device: str, pages: int) -> Program:
+    program = get_backend(device).compile(MODELS[model]())
+    program.reserve(pages)
+    return program
+
+
+def _sampling(model: str, device: str, rng: Rng) -> None:
+    """Tokens are those that the reference draws from the device's logits, whether or not we ask for them."""
+    program, words = _program(model, device, 10), -(-TINY.vocabulary // 32)
+    seen, allowed = rng.integers(0, 1 << 32, (2, words), np.uint32)
+    settings = [
+        Sampling(),
+        Sampling(penalty=1.5, seen=seen),
+        Sampling(0.5, top_k=20, top_p=0.85),
+        Sampling(2.0, top_k=3, penalty=1.2),
+        Sampling(allowed=allowed),
+        Sampling(1.0),
+        Sampling(0.7, top_p=0.5),
+        Sampling(1.5, min_p=0.2),
+        Sampling(1.0, top_k=400, top_p=0.95, min_p=0.001),
+        Sampling(1.0, top_k=10, penalty=0.7, seen=seen, allowed=allowed),
+    ]
+    wrong = 0
+    for chosen in [settings] * 4 + [settings[:4]] * 2 + [[each] for each in settings]:
+        draws = [replace(each, key=int(rng.integers(1 << 32))) for each in chosen]
+        own = rng.integers(TINY.vocabulary, size=len(draws)).tolist()
+        segments = [Segment(slot, 0, [own[slot]], [slot], 1, draw) for slot, draw in enumerate(draws)]
+        full = program.submit(Step(segments, logits=True, logprobs=True))()
+        assert full.logits is not None
+        expected = list(map(sample, full.logits, draws, own))
+        for tokens in full.tokens, program.submit(Step(segments))().tokens:
+            wrong += sum(got != want for got, want in zip(tokens, expected, strict=True))
+        logprobs = np.array(list(map(log_probability, full.logits, full.tokens)))
+        require_close(np.array(full.logprobs), logprobs, 1e-4)
+    require(wrong == 0, f"{wrong} sampled tokens differ")
+
+
+def _look_ahead(device: str, rng: Rng) -> None:
+    """A step that is queued behind the one that samples its token gets that token."""
+    program = _program("ternary", device, 2)
+
+    def step(position: int, tokens: list[int]) -> Step:
+        draw = Sampling(1.0, key=position, penalty=1.3)
+        segments = [Segment(slot, position, [token], [slot], 1, draw) for slot, token in enumerate(tokens)]
+        return Step(segments)
+
+    one_by_one = [[3, 4]]
+    for position in range(6):
+        one_by_one.append(program.submit(step(position, one_by_one[-1]))().tokens)
+    queued, pending = [[3, 4]], program.submit(step(0, [3, 4]))
+    for position in range(1, 7):
+        following = program.submit(step(position, [PREVIOUS, PREVIOUS]))
+        queued.append(pending().tokens)
+        pending = following
+    pending()
+    require(queued == one_by_one, f"queued steps gave {queued}, but waiting for each gave {one_by_one}")
+
+
+def cases() -> Iterator[Case]:
+    for model in MODELS:
+        yield Case("model", f"{model}-one_sequence", partial(_one_sequence, model))
+    for model in "ternary", "bitnet", "float":
+        yield Case("model", f"{model}-many_sequences", partial(_many_sequences, model))
+    for model in "ternary", "bitnet":
+        yield Case("model", f"{model}-sampling", partial(_sampling, model))
+    yield Case("model", "long", _long)
+    yield Case("model", "look_ahead", _look_ahead)

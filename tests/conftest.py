@@ -1,0 +1,33 @@
+import os
+from pathlib import Path
+
+import pytest
+from hypothesis import settings
+
+from tritwise.backends import get_backend
+from tritwise.errors import DeviceError
+
+settings.register_profile("quick", derandomize=True, deadline=None, max_examples=50, database=None)
+settings.load_profile("quick")
+
+DEVICES = os.environ.get("TRITWISE_TEST_DEVICES", "cpu,cuda,webgpu").split(",")
+
+
+@pytest.fixture(scope="session", params=DEVICES)
+def device(request):
+    """Each device that this machine has. CI installs a software GPU, so there WebGPU may not be missing."""
+    try:
+        get_backend(request.param)
+    except DeviceError as error:
+        if request.param == "webgpu" and os.environ.get("CI"):
+            raise
+        pytest.skip(str(error))
+    return request.param
+
+
+@pytest.fixture(scope="session")
+def test_data():
+    """The folder with bytes of released models and upstream encoder vectors."""
+    if "TRITWISE_TEST_DATA" not in os.environ:
+        pytest.skip("TRITWISE_TEST_DATA is not set")
+    return Path(os.environ["TRITWISE_TEST_DATA"])
