@@ -1,0 +1,198 @@
+"""One open WebGPU device: its buffers and its queue, with failures turned into DeviceError."""
+
+import threading
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+import wgpu
+
+from tritwise.backends.webgpu import native
+from tritwise.backends.webgpu.adapter import Adapter
+from tritwise.backends.webgpu.native import Dispatch
+from tritwise.errors import DeviceError
+
+Buffer = wgpu.GPUBuffer
+Usage = wgpu.BufferUsage
+
+DEFAULT_LIMITS = {  # what every WebGPU device must offer
+    "max-buffer-size": 256 << 20,
+    "max-storage-buffer-binding-size": 128 << 20,
+    "max-storage-buffers-per-shader-stage": 8,
+    "min-storage-buffer-offset-alignment": 256,
+    "max-compute-workgroups-per-dimension": 65535,
+    "max-compute-workgroup-storage-size": 16 << 10,
+    "max-compute-invocations-per-workgroup": 256,
+    "max-compute-workgroup-size-x": 256,
+}
+LARGEST_BINDING = 1 << 31  # shaders address elements with i32
+TRANSFER_BYTES = 32 << 20  # uploads and downloads are staged in pieces of this size
+SUBMISSIONS_AHEAD = 256  # each holds on to its buffers until it has run
+
+
+def round_up(value: int, multiple: int) -> int:
+    return -(-value // multiple) * multiple
+
+
+class Gpu:
+    def __init__(
+        self, adapter: Adapter, limits: Mapping[str, int] | None = None, subgroups: bool = True
+    ) -> None:
+        """`limits` lowers some of the adapter's own, and `subgroups=False` leaves that feature off."""
+        self.adapter = adapter
+        features = {"timestamp-query", "subgroup"} if subgroups else {"timestamp-query"}
+        try:
+            self.device: Any = adapter.handle.request_device_sync(
+                required_features=sorted(features & adapter.handle.features),
+                required_limits=dict(limits or {}),
+            )
+        except (RuntimeError, wgpu.GPUError) as error:
+            raise DeviceError(f"Cannot open {adapter}: {_reason(error)}. Try another device.") from error
+        granted = self.device.limits
+        self.subgroups = "subgroup" in self.device.features
+        self.buffer_limit = granted["max-buffer-size"] // 16 * 16
+        binding_limit = min(granted["max-storage-buffer-binding-size"], self.buffer_limit, LARGEST_BINDING)
+        self.binding_limit = binding_limit // 256 * 256
+        self.grid_limit = granted["max-compute-workgroups-per-dimension"]
+        self.shared_limit = granted["max-compute-workgroup-storage-size"]
+        self.thread_limit = granted["max-compute-invocations-per-workgroup"]
+        self._lock = threading.RLock()
+        self._submitted = self._awaited = 0
+        self._staging: dict[int, Buffer] = {}
+        self._recording: list[Dispatch] | None = None
+
+    @contextmanager
+    def calling(self, allocating: int = 0) -> Iterator[None]:
+        """Wraps every use of the device. Errors that mean a mistake of ours pass unchanged."""
+        try:
+            with self._lock:
+                yield
+        except wgpu.GPUError as error:
+            if "lost" in _reason(error):
+                raise DeviceError(
+                    f"{self.adapter} was lost: its driver reset or removed it. Restart the program."
+                ) from error
+            if isinstance(error, wgpu.GPUOutOfMemoryError) or "memory" in _reason(error).lower():
+                raise DeviceError(
+                    f"{self.adapter} has too little memory"
+                    + (f" for another {allocating:,} bytes" if allocating else "")
+                    + ". Use a smaller model or context, or device='cpu'."
+                ) from error
+            raise
+
+    def allocate(self, nbytes: int, usage: int = Usage.STORAGE | Usage.COPY_SRC | Usage.COPY_DST) -> Buffer:
+        """A buffer of zeros, padded to whole vectors."""
+        if nbytes > self.buffer_limit:
+            raise DeviceError(
+                f"{nbytes:,} bytes exceed the largest buffer of {self.adapter}, {self.buffer_limit:,}. "
+                f"Work on a part at a time."
+            )
+        with self.calling(nbytes):
+            return self.device.create_buffer(size=round_up(max(nbytes, 1), 16), usage=usage)
+
+    def write(self, buffer: Buffer, data: np.ndarray, offset: int = 0) -> None:
+        """Queue a write of contiguous `data`. One that ends inside a word zeroes the rest of that word."""
+        raw = data.reshape(-1).view(np.uint8)
+        with self.calling(len(raw)):
+            for start in range(0, len(raw), TRANSFER_BYTES):
+                piece = raw[start : start + TRANSFER_BYTES]
+                if len(piece) % 4:
+                    piece = np.pad(piece, (0, -len(piece) % 4))
+                self.device.queue.write_buffer(buffer, offset + start, piece)
+                if len(piece) > TRANSFER_BYTES // 32:  # or wgpu would keep a staged copy of it all
+                    self.synchronize()
+
+    def upload(self, data: np.ndarray) -> Buffer:
+        buffer = self.allocate(data.nbytes)
+        self.write(buffer, np.ascontiguousarray(data))
+        return buffer
+
+    def download(self, buffer: Buffer, offset: int = 0, nbytes: int | None = None) -> np.ndarray:
+        """Bytes of a buffer, from an offset that is a multiple of 4."""
+        raw = np.empty(buffer.size - offset if nbytes is None else nbytes, np.uint8)
+        step = min(TRANSFER_BYTES, self.buffer_limit)
+        for start in range(0, len(raw), step):
+            piece = raw[start : start + step]
+            self.submit([], [(buffer, offset + start, round_up(len(piece), 4))])(piece)
+        return raw
+
+    def encode(self, dispatches: Iterable[Dispatch]) -> Any:
+        """Commands that can be submitted once."""
+        with self.calling():
+            encoder = self.device.create_command_encoder()
+            native.encode(encoder, dispatches)
+            return encoder.finish()
+
+    def submit(
+        self, commands: list[Any], reads: Sequence[tuple[Buffer, int, int]] = ()
+    ) -> Callable[[np.ndarray], None]:
+        """Start `commands`. The call returned waits, and fills its bytes from the ranges in `reads`."""
+        with self.calling():
+            size = round_up(sum(nbytes for _, _, nbytes in reads), 16)
+            staging = self._staging.pop(size, None)
+            if reads and staging is None:
+                staging = self.allocate(size, Usage.MAP_READ | Usage.COPY_DST)
+            # Finishing an encoder reports a lost device, where submitting to one would abort the process.
+            encoder, end = self.device.create_command_encoder(), 0
+            for buffer, offset, nbytes in reads:
+                encoder.copy_buffer_to_buffer(buffer, offset, staging, end, nbytes)
+                end += nbytes
+            submission = self._submitted = native.submit(self.device, [*commands, encoder.finish()])
+            if submission > self._awaited + SUBMISSIONS_AHEAD:
+                self._awaited = submission - SUBMISSIONS_AHEAD // 2
+                native.wait(self.device, self._awaited)
+
+        def collect(into: np.ndarray) -> None:
+            with self.calling():
+                if staging is None:
+                    native.wait(self.device, submission)
+                else:
+                    native.read(self.device, staging, submission, into)
+                    self._staging = {size: staging}  # the next step of a loop wants the same again
+
+        return collect
+
+    def run(self, dispatches: Iterable[Dispatch]) -> None:
+        listed = list(dispatches)
+        if self._recording is None:
+            self.submit([self.encode(listed)])
+        else:
+            self._recording += listed
+
+    def copy(self, moves: Iterable[tuple[Buffer, int, Buffer, int, int]]) -> None:
+        """Each move is a source and its offset, a destination and its offset, and a number of bytes."""
+        with self.calling():
+            encoder = self.device.create_command_encoder()
+            for move in moves:
+                encoder.copy_buffer_to_buffer(*move)
+            self.submit([encoder.finish()])
+
+    def synchronize(self) -> None:
+        self.submit([])(np.empty(0, np.uint8))
+
+    @contextmanager
+    def recording(self) -> Iterator[list[Dispatch]]:
+        """Collect what kernels would run, for `time` to replay without the host's share of the cost."""
+        self._recording = []
+        try:
+            yield self._recording
+        finally:
+            self._recording = None
+
+    def time(self, dispatches: Iterable[Dispatch]) -> float:
+        """Run `dispatches`, and return the seconds that they took by the device's clock."""
+        ticks = self.allocate(16, Usage.QUERY_RESOLVE | Usage.COPY_SRC)
+        with self.calling():
+            clock = self.device.create_query_set(type="timestamp", count=2)
+            encoder = self.device.create_command_encoder()
+            marks = {"query_set": clock, "beginning_of_pass_write_index": 0, "end_of_pass_write_index": 1}
+            native.encode(encoder, dispatches, marks)
+            encoder.resolve_query_set(clock, 0, 2, ticks, 0)
+            self.submit([encoder.finish()])
+        start, end = self.download(ticks).view(np.uint64).tolist()
+        return (end - start) * native.nanoseconds_per_tick(self.device) / 1e9
+
+
+def _reason(error: Exception) -> str:
+    return str(getattr(error, "message", error)).strip().splitlines()[-1].strip()

@@ -1,0 +1,83 @@
+"""The few calls that go straight to wgpu-native, since wgpu-py's wrappers cost too much there.
+
+Its wrappers take several microseconds a dispatch, wait for all submitted work rather than for one
+submission, and always guard loops with a counter that keeps drivers from unrolling them.
+"""
+
+from collections.abc import Iterable
+from typing import Any, NamedTuple
+
+import numpy as np
+import wgpu
+from wgpu.backends.wgpu_native import _api
+from wgpu.backends.wgpu_native._ffi import ffi, lib
+
+checked: Any = _api.libf  # the same functions as `lib`, raising wgpu.GPUError
+
+
+class Dispatch(NamedTuple):
+    pipeline: Any
+    bindings: Any
+    width: int
+    height: int
+
+
+def shader_module(device: Any, label: str, code: str) -> Any:
+    """A module with bounds checks but no loop guards."""
+    source = _api.new_struct_p("WGPUShaderSourceWGSL *", code=_api.to_c_string_view(code))
+    source.chain.sType = lib.WGPUSType_ShaderSourceWGSL
+    chain = ffi.cast("WGPUChainedStruct *", source)
+    descriptor = _api.new_struct_p(
+        "WGPUShaderModuleDescriptor *", nextInChain=chain, label=_api.to_c_string_view(label)
+    )
+    bounds_checks = 1
+    handle = checked.wgpuDeviceCreateShaderModuleTrusted(device._internal, descriptor, bounds_checks)
+    return _api.GPUShaderModule(label, handle, device)
+
+
+def encode(encoder: Any, dispatches: Iterable[Dispatch], timestamps: Any = None) -> None:
+    """Append a compute pass. Its errors surface when the encoder is finished."""
+    work = encoder.begin_compute_pass(timestamp_writes=timestamps)
+    handle, null = work._internal, ffi.NULL
+    set_pipeline = lib.wgpuComputePassEncoderSetPipeline
+    set_bindings = lib.wgpuComputePassEncoderSetBindGroup
+    launch = lib.wgpuComputePassEncoderDispatchWorkgroups
+    for pipeline, bindings, width, height in dispatches:
+        set_pipeline(handle, pipeline._internal)
+        set_bindings(handle, 0, bindings._internal, 0, null)
+        launch(handle, width, height, 1)
+    work.end()
+
+
+def submit(device: Any, commands: list[Any]) -> int:
+    handles = [each._internal for each in commands]
+    return checked.wgpuQueueSubmitForIndex(device.queue._internal, len(handles), handles)
+
+
+def wait(device: Any, submission: int) -> None:
+    checked.wgpuDevicePoll(device._internal, True, ffi.new("WGPUSubmissionIndex *", submission))
+
+
+def nanoseconds_per_tick(device: Any) -> float:
+    return lib.wgpuQueueGetTimestampPeriod(device.queue._internal)
+
+
+def read(device: Any, staging: Any, submission: int, into: np.ndarray) -> None:
+    """Fill the bytes `into` from the start of a buffer that `submission` was the last to write."""
+    wait(device, submission)
+    status = ffi.new("int *", 0)
+    request = {"mode": lib.WGPUCallbackMode_AllowProcessEvents, "callback": _mapped, "userdata1": status}
+    checked.wgpuBufferMapAsync(staging._internal, wgpu.MapMode.READ, 0, staging.size, request)
+    while not status[0]:
+        wait(device, submission)
+    if status[0] != lib.WGPUMapAsyncStatus_Success:
+        raise wgpu.GPUError("The device is lost")
+    try:
+        ffi.memmove(into, lib.wgpuBufferGetMappedRange(staging._internal, 0, staging.size), into.nbytes)
+    finally:
+        checked.wgpuBufferUnmap(staging._internal)
+
+
+@ffi.callback("void(WGPUMapAsyncStatus, WGPUStringView, void *, void *)")
+def _mapped(status: int, _message: Any, result: Any, _unused: Any) -> None:
+    ffi.cast("int *", result)[0] = status

@@ -1,0 +1,191 @@
+"""A plan as prebuilt dispatches.
+
+Everything that changes from step to step lies in buffers, so a step only re-encodes a list. Steps are
+padded to a few sizes, each with its own list, and a product prepares its own input: decoding one
+sequence takes five dispatches a layer.
+"""
+
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+from functools import cache
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from tritwise.backends.base import Backend, Program
+from tritwise.backends.webgpu import kernels, matrix, tuning
+from tritwise.backends.webgpu.array import WebGpuArray
+from tritwise.backends.webgpu.attention import AttentionLayer, Schedule, most_pages
+from tritwise.backends.webgpu.gpu import round_up
+from tritwise.backends.webgpu.matrix import GpuMatrix
+from tritwise.backends.webgpu.native import Dispatch
+from tritwise.backends.webgpu.pieces import copy
+from tritwise.backends.webgpu.rows import StepBuffers
+from tritwise.backends.webgpu.sampling import DRAWN, Sampler
+from tritwise.backends.webgpu.shaders import Shaders
+from tritwise.coded import CodedMatrix
+from tritwise.plan import Attention, Embed, Linear, Op, Plan, Prepare, Select, Value, Weight, inputs
+from tritwise.step import MAX_OUTPUTS, MAX_ROWS, PAGE_TOKENS, Result, Step
+
+GATHER_THREADS = 64
+
+DenseShards = list[tuple[range, WebGpuArray]]
+
+
+class Size(NamedTuple):
+    """All that a step's dispatches depend on."""
+
+    rows: int
+    outputs: int
+    schedule: Schedule
+    draws: int
+
+
+def padded(rows: int) -> int:
+    """Rows beyond those of the step are computed and ignored."""
+    return rows if rows <= 2 else round_up(rows, tuning.GEMV_TOKENS if rows <= tuning.GEMV_ROWS else 32)
+
+
+class WebGpuProgram(Program):
+    queues = True
+
+    def __init__(self, backend: Backend, shaders: Shaders, plan: Plan) -> None:
+        self.backend, self.shaders, self.gpu, self.logits = backend, shaders, shaders.gpu, plan.logits
+        self.ops = [op for op in plan.ops if isinstance(op, Value)]
+        attending = [op for op in self.ops if isinstance(op, Attention)]
+        table_length = min([-(-plan.context // PAGE_TOKENS), *(most_pages(self.gpu, op) for op in attending)])
+        self.step = StepBuffers(self.gpu, (op.rope for op in attending), table_length)
+        self.layers = {op: AttentionLayer(shaders, op, self.step) for op in attending}
+        self.sampler = Sampler(shaders, self.step, plan.logits.width)
+
+        load = cache(self._load)
+        self.weights = {op: load(op.table) for op in self.ops if isinstance(op, Embed)} | {
+            op: load(op.weight) for op in self.ops if isinstance(op, Linear)
+        }
+        norms = [op.norm for op in plan.ops if isinstance(op, Prepare) and op.norm]
+        self.gains = {norm: (backend.upload(norm.gain), float(norm.eps)) for norm in norms}
+        self.selected: set[Op] = set()  # ops whose rows are the step's outputs
+        for op in plan.ops:
+            if isinstance(op, Select) or not self.selected.isdisjoint(inputs(op)):
+                self.selected.add(op)
+        self.values = self._allocate()
+        self._recorded: dict[tuple[Value, int, Schedule | None], list[Dispatch]] = {}
+        self._lists: dict[Size, list[Dispatch]] = {}
+        self._spare: dict[Size, Any] = {}
+        self._latest: Size | None = None
+
+    def reserve(self, pages: int) -> None:
+        if any(layer.pages < pages for layer in self.layers.values()):
+            self._recorded = {key: kept for key, kept in self._recorded.items() if key[0] not in self.layers}
+            self._lists.clear()
+            self._spare.clear()
+            for layer in self.layers.values():
+                layer.reserve(pages)
+
+    def submit(self, step: Step) -> Callable[[], Result]:
+        rows = padded(sum(len(segment.tokens) for segment in step.segments))
+        outputs, samplings = sum(segment.outputs for segment in step.segments), step.samplings
+        size = Size(rows, padded(outputs), Schedule.of(step, rows), len(samplings))
+        commands = self._spare.pop(size, None) or self.gpu.encode(self.dispatches(size))
+        self._latest = size
+        self.step.write(step, rows)
+        self.sampler.write(samplings)
+
+        drawn_bytes, vocabulary = len(samplings) * DRAWN.itemsize, self.logits.width
+        logit_bytes = 4 * outputs * vocabulary * step.logits
+        reads = [(self.sampler.results, 0, drawn_bytes), (self.values[self.logits].buffer, 0, logit_bytes)]
+        collect = self.gpu.submit([commands], [read for read in reads if read[2]])
+
+        @cache
+        def wait() -> Result:
+            if size is self._latest and outputs == rows:
+                # Nothing is queued, and decoding will go on: encode its next step while this one runs.
+                self._spare = {size: self.gpu.encode(self.dispatches(size))}
+            raw = np.empty(drawn_bytes + logit_bytes, np.uint8)
+            collect(raw)
+            drawn = raw[:drawn_bytes].view(DRAWN)
+            logits = raw[drawn_bytes:].view(np.float32).reshape(outputs, vocabulary) if step.logits else None
+            logprobs = drawn["log_probability"].tolist() if step.logprobs else None
+            return Result(drawn["token"].tolist(), logits, logprobs)
+
+        return wait
+
+    def dispatches(self, size: Size) -> list[Dispatch]:
+        if size not in self._lists:
+            listed = []
+            for op in self.ops:
+                count = size.outputs if op in self.selected else size.rows
+                key = op, count, size.schedule if op in self.layers else None
+                if count and key not in self._recorded:
+                    self._recorded[key] = list(self._record(op, count, size.schedule))
+                listed += self._recorded.get(key, [])
+            if size.draws:
+                listed += self.sampler.dispatches(self.values[self.logits][: size.draws])
+            self._lists[size] = listed
+        return self._lists[size]
+
+    def _load(self, weight: Weight) -> GpuMatrix | DenseShards:
+        host = weight.read()
+        if isinstance(host, CodedMatrix):
+            return matrix.pack(self.gpu, host)
+        every, most = range(len(host)), max(self.gpu.binding_limit // host[0].nbytes // 8, 1) * 8
+        return [(every[i : i + most], self.backend.upload(host[i : i + most])) for i in every[::most]]
+
+    def _allocate(self) -> dict[Op, WebGpuArray]:
+        """An array for each value, shared with those that are never live at the same time."""
+
+        def sources(op: Op) -> list[Op]:
+            return [each.x if isinstance(each, Prepare) else each for each in inputs(op)]
+
+        last_reader = {source: op for op in self.ops for source in sources(op)}
+        values: dict[Op, WebGpuArray] = {}
+        free: dict[tuple[int, ...], list[WebGpuArray]] = defaultdict(list)
+        for op in self.ops:
+            shape = MAX_OUTPUTS if op in self.selected else MAX_ROWS, op.width
+            if isinstance(op, Linear) and op.residual and last_reader[op.residual] is op:
+                values[op] = values[op.residual]
+            else:
+                values[op] = free[shape].pop() if free[shape] else self.backend.empty(shape, np.float32)
+            for source in dict.fromkeys(sources(op)):
+                if last_reader[source] is op and values[source] is not values[op]:
+                    free[values[source].shape].append(values[source])
+        return values
+
+    def _record(self, op: Value, count: int, schedule: Schedule) -> Iterator[Dispatch]:
+        out = self.values[op][:count]
+        match op:
+            case Embed():
+                table, tokens = self.weights[op], {"sampled": self.step.sampled}
+                if isinstance(table, GpuMatrix):
+                    for rows, codes, scales in table.shards:
+                        yield self._gather(
+                            {**tokens, "codes": codes, "scales": scales}, rows, out, table.layout
+                        )
+                else:
+                    yield from (self._gather({**tokens, "x": shard}, rows, out) for rows, shard in table)
+            case Select():
+                yield self._gather({"x": self.values[op.x]}, range(MAX_ROWS), out)
+            case Attention():
+                yield from self.layers[op].dispatches(self.values[op.qkv][:count], out, schedule)
+            case Linear():
+                yield from self._linear(op, self.values[op.x.x][:count], out)
+
+    def _gather(self, reads: dict[str, Any], rows: range, out: WebGpuArray, coding: Any = None) -> Dispatch:
+        per_row = -(-out.shape[1] // (4 * GATHER_THREADS))
+        params = {"groups_per_row": per_row, "first": rows.start, "count": len(rows)}
+        reads["entries"] = self.step.entries
+        constants = {"threads": GATHER_THREADS, "coding": coding, "turns": self.step.turns}
+        return self.shaders.dispatch("gather", len(out) * per_row, reads, {"out": out}, params, **constants)
+
+    def _linear(self, op: Linear, x: WebGpuArray, out: WebGpuArray) -> Iterator[Dispatch]:
+        w, gain = self.weights[op], self.gains[op.x.norm] if op.x.norm else None
+        epilogue: dict[str, Any] = {"accumulate": op.residual is not None, "gate": op.gate}
+        if op.residual and self.values[op.residual] is not self.values[op]:
+            yield from copy(self.shaders, self.values[op.residual][: len(out)], out)
+        if isinstance(w, GpuMatrix):
+            yield from kernels.packed_linear(self.shaders, x, w, None, op.x.rule, out, gain=gain, **epilogue)
+        else:
+            x = yield from kernels.normed(self.shaders, x, gain)
+            for rows, shard in w:
+                y = kernels.outputs_of(out, rows, op.gate)
+                yield from kernels.dense_linear(self.shaders, x, shard, None, y, **epilogue)

@@ -1,0 +1,164 @@
+"""Turns a shader template and its operands into a dispatch, compiling each variant once."""
+
+import struct
+from collections.abc import Mapping
+from functools import cache, lru_cache
+from typing import Any, NamedTuple
+
+import jinja2
+import numpy as np
+import wgpu
+
+from tritwise.backends.strides import collapse
+from tritwise.backends.webgpu import native
+from tritwise.backends.webgpu.array import WebGpuArray
+from tritwise.backends.webgpu.gpu import Buffer, Gpu, Usage, round_up
+from tritwise.backends.webgpu.native import Dispatch
+from tritwise.errors import DeviceError
+
+Operands = Mapping[str, WebGpuArray | Buffer | None]
+
+MAX_RANK = 3  # leading axes that a shader can step through
+BINDING_ALIGNMENT = 256
+
+_templates = jinja2.Environment(
+    loader=jinja2.PackageLoader(__name__.rpartition(".")[0], "wgsl"),
+    undefined=jinja2.StrictUndefined,
+    line_statement_prefix="#",
+    trim_blocks=True,
+    keep_trailing_newline=True,
+    auto_reload=False,
+)
+
+
+class Form(NamedTuple):
+    """What `view.wgsl` needs to know of an array at compile time."""
+
+    dtype: str
+    aligned: bool
+    rank: int
+
+
+def leading_axes(array: WebGpuArray) -> list[tuple[int, ...]]:
+    return collapse(array.shape[:-1], array.strides[:-1])
+
+
+def window(array: WebGpuArray) -> tuple[int, int]:
+    """The offset and size of the binding that holds a view."""
+    start, end = array.extent()
+    start -= start % BINDING_ALIGNMENT
+    return start, round_up(end, 16) - start
+
+
+class Shaders:
+    def __init__(self, gpu: Gpu) -> None:
+        self.gpu = gpu
+        self._pipeline = cache(self._compile)
+        self._layout = cache(self._lay_out)
+        self._uniform = lru_cache(4096)(self._upload_uniform)
+        self._scratch: dict[str, Buffer] = {}
+
+    def scratch(self, name: str, nbytes: int) -> Buffer:
+        """A buffer for passing data between the dispatches of one kernel. All kernels share it."""
+        if name not in self._scratch or self._scratch[name].size < nbytes:
+            roomy = min(1 << (nbytes - 1).bit_length(), self.gpu.binding_limit)
+            self._scratch[name] = self.gpu.allocate(max(nbytes, roomy))
+        return self._scratch[name]
+
+    def dispatch(
+        self,
+        template: str,
+        groups: int,
+        reads: Operands,
+        writes: Operands,
+        params: Mapping[str, int | float],
+        **constants: Any,
+    ) -> Dispatch:
+        """`params` may change freely; each new set of `constants` or array forms compiles a shader.
+
+        An array operand gets the functions of `view.wgsl`, and a buffer is the template's to declare.
+        """
+        operands = {name: each for name, each in {**reads, **writes}.items() if each is not None}
+        vectors: dict[str, Any] = {}
+        scalars: dict[str, Any] = {"groups": ("u32", groups)}
+        scalars |= {name: ("f32" if isinstance(v, float) else "u32", v) for name, v in params.items()}
+        views, windows = [], []
+        for name, operand in operands.items():
+            if isinstance(operand, WebGpuArray):
+                offset, size = window(operand)
+                # A gated product writes pairs, not quads.
+                form, start, lengths, steps = _describe(
+                    operand, offset, name in writes and constants.get("gate")
+                )
+                views.append((name, form))
+                vectors |= {
+                    f"{name}_lengths": ("vec4<u32>", *lengths),
+                    f"{name}_steps": ("vec4<i32>", *steps),
+                }
+                scalars[f"{name}_start"] = ("i32", start)
+                windows.append({"buffer": operand.buffer, "offset": offset, "size": size})
+            else:
+                windows.append({"buffer": operand, "offset": 0, "size": operand.size})
+        if (size := max(each["size"] for each in windows)) > self.gpu.binding_limit:
+            raise DeviceError(
+                f"An operand of {size:,} bytes cannot be split to fit the {self.gpu.binding_limit:,} "
+                f"that {self.gpu.adapter} can bind at once. Use another device."
+            )
+
+        fields = vectors | scalars  # vectors first, so that no field needs padding
+        layout = "".join(_PACKING[kind] for kind, *_ in fields.values())
+        uniform = self._uniform(struct.pack(layout, *(v for _, *values in fields.values() for v in values)))
+        written = tuple(name for name in operands if name in writes)
+        interface = {
+            "bindings": tuple(operands),
+            "written": written,
+            "views": tuple(views),
+            "fields": tuple((name, kind) for name, (kind, *_) in fields.items()),
+        }
+        entries = [{"binding": i, "resource": each} for i, each in enumerate([{"buffer": uniform}, *windows])]
+        with self.gpu.calling():
+            pipeline, group_layout = self._pipeline(template, **interface, **constants)
+            bindings = self.gpu.device.create_bind_group(layout=group_layout, entries=entries)
+        height = -(-groups // self.gpu.grid_limit)
+        return Dispatch(pipeline, bindings, -(-groups // height), height)
+
+    def source(self, template: str, **constants: Any) -> str:
+        unroll = 2 if self.gpu.adapter.software else 8  # a software driver spends its time compiling
+        defaults = {"subgroups": self.gpu.subgroups, "unroll": unroll}
+        return _templates.get_template(f"{template}.wgsl").render(defaults | constants)
+
+    def _compile(self, template: str, **constants: Any) -> tuple[Any, Any]:
+        device = self.gpu.device
+        group_layout, layout = self._layout(tuple(n in constants["written"] for n in constants["bindings"]))
+        module = native.shader_module(device, template, self.source(template, **constants))
+        return device.create_compute_pipeline(layout=layout, compute={"module": module}), group_layout
+
+    def _lay_out(self, writable: tuple[bool, ...]) -> tuple[Any, Any]:
+        kinds = ["uniform", *("storage" if each else "read-only-storage" for each in writable)]
+        entries = [
+            {"binding": i, "visibility": wgpu.ShaderStage.COMPUTE, "buffer": {"type": kind}}
+            for i, kind in enumerate(kinds)
+        ]
+        group_layout = self.gpu.device.create_bind_group_layout(entries=entries)
+        return group_layout, self.gpu.device.create_pipeline_layout(bind_group_layouts=[group_layout])
+
+    def _upload_uniform(self, data: bytes) -> Buffer:
+        buffer = self.gpu.allocate(len(data), Usage.UNIFORM | Usage.COPY_DST)
+        self.gpu.write(buffer, np.frombuffer(data, np.uint8))
+        return buffer
+
+
+_PACKING = {"u32": "I", "i32": "i", "f32": "f", "vec4<u32>": "4I", "vec4<i32>": "4i"}
+
+
+def _describe(array: WebGpuArray, base: int, by_element: Any) -> tuple[Form, int, list[int], list[int]]:
+    """A view's form, and its start, lengths and steps in elements, or in quads if it is aligned."""
+    axes, itemsize = leading_axes(array), array.dtype.itemsize
+    padded = [*[(1, 0)] * (MAX_RANK - len(axes)), *axes]
+    start, steps = array.offset - base, [step for _, step in padded]
+    sizes = start, *steps, array.shape[-1] * itemsize
+    aligned = array.strides[-1] == itemsize and not by_element and not any(s % (4 * itemsize) for s in sizes)
+    unit = 4 * itemsize if aligned else itemsize
+    steps.append(array.strides[-1] if array.shape[-1] > 1 else 0)
+    lengths = [*(length for length, _ in padded), array.shape[-1]]
+    return Form(array.dtype.name, aligned, len(axes)), start // unit, lengths, [s // unit for s in steps]

@@ -1,0 +1,33 @@
+{# Few tokens on dense weights. In a turn a thread takes `ahead` blocks of 4 x 4 weights.
+
+   Every sum is one chain of fma() in the order of K, whatever the strides and the number of tokens. #}
+# extends "gemv.wgsl"
+
+# block start
+    let turns = (params.x_lengths.w - 1u) / ({{ 4 * ahead }}u * LANES) + 1u;
+#   for i in range(4)
+    let w{{ i }} = w_row(tile.weight_row + min(4u * quad + {{ i }}u, params.outputs - 1u));
+#   endfor
+#   for t in range(tokens)
+    let x{{ t }} = x_row(token{{ t }});
+    let factor{{ t }} = 1.0;
+#   endfor
+# endblock
+
+# block turn
+#   for a in range(ahead)
+        let at{{ a }} = (turn * {{ ahead }}u + {{ a }}u) * LANES + lane;
+        let block{{ a }} = transpose(mat4x4(
+            {% for i in range(4) %}w_{{ "load" if ragged else "peek" }}(w{{ i }}, at{{ a }}), {% endfor %}));
+#   endfor
+#   for a in range(ahead)
+#     for t in range(tokens)
+        {
+            let v = x_{{ "load" if ragged else "peek" }}(x{{ t }}, at{{ a }});
+#       for k in range(4)
+            sums[{{ t }}] = fma(block{{ a }}[{{ k }}], vec4(v[{{ k }}]), sums[{{ t }}]);
+#       endfor
+        }
+#     endfor
+#   endfor
+# endblock
