@@ -104,7 +104,9 @@ class _Codes:
         codes = words.view(np.uint8)[: rows * row_bytes].reshape(rows, row_bytes)
         group_size, scale = min(self.group_size or columns, columns), spread / self.level_spread
         if self.group_size:
-            scales = _pool_rows(rng, rows, -(-columns // group_size), partial(rng.uniform, 0.7, 1.3), scale)
+            scales = _pool_rows(
+                rng, rows, -(-columns // group_size), lambda n: rng.uniform(0.7, 1.3, n), scale
+            )
         else:
             scales = np.full((rows, 1), np.float16(scale * rng.uniform(0.7, 1.3)), np.float32)
         minimums = scales * np.float16(((1 << self.bits) - 1) / 2) if self.minimums else None

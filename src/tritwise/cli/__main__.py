@@ -1,0 +1,3 @@
+from tritwise.cli import main
+
+main()

@@ -1,0 +1,159 @@
+"""Runs requests on a program, many at a time.
+
+The engine has no thread of its own. Whoever is waiting for a token runs the next step, for everyone.
+"""
+
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import NamedTuple
+
+import numpy as np
+
+from tritwise.backends.base import Program
+from tritwise.plan import Plan
+from tritwise.runtime.cache import Lease, PageCache
+from tritwise.runtime.interrupts import HeldInterrupt
+from tritwise.runtime.request import Request, Token
+from tritwise.runtime.scheduler import Scheduler
+from tritwise.step import MAX_OUTPUTS, MAX_ROWS, Result, Segment, Step
+
+# A CPU takes seconds over MAX_ROWS, which the requests that are streaming would feel.
+HOST_SHARED_ROWS = 128
+
+
+class _Flight(NamedTuple):
+    """A submitted step."""
+
+    drawing: list[Request]  # one for each sampled row
+    result: Callable[[], Result]
+
+
+class Engine:
+    def __init__(self, program: Program, plan: Plan) -> None:
+        self.program = program
+        self.cache = PageCache(program, plan.cache_bytes_per_token)
+        self.scheduler = Scheduler(self.cache, MAX_ROWS if program.queues else HOST_SHARED_ROWS)
+        self._flight: _Flight | None = None
+        self._turn = threading.Lock()
+        self._turn_ended = threading.Condition()
+
+    def add(self, request: Request) -> Request:
+        """The request joins at the next step."""
+        self.scheduler.arrivals.append(request)
+        return request
+
+    def wait(self, ready: Callable[[], bool]) -> None:
+        """Run steps until `ready()`, or let the thread that is running them do so."""
+        while not ready():
+            with HeldInterrupt():
+                if self._turn.acquire(blocking=False):
+                    try:
+                        self._step()
+                    except BaseException as error:
+                        self._recover(error)
+                        raise
+                    finally:
+                        self._end_turn()
+                    continue
+            with self._turn_ended:
+                if self._turn.locked() and not ready():
+                    self._turn_ended.wait()
+
+    def tokens(self, request: Request) -> Iterator[Token]:
+        """Add a request, and yield its tokens."""
+        try:
+            self.add(request)
+            while True:
+                self.wait(request.ready)
+                if not request.output:
+                    break
+                yield request.output.popleft()
+        finally:
+            request.cancel()
+        if request.error:
+            raise request.error
+
+    def score(
+        self, tokens: list[int], first: int, take: Callable[[int, np.ndarray], object], rows: int = MAX_ROWS
+    ) -> None:
+        """Call `take(position, logits)` for the positions from `first` on, in steps of up to `rows`.
+
+        Nothing is taken from the cache or left in it. Requests pause meanwhile.
+        """
+        with self._alone():
+            if not self.scheduler.free_slots:
+                with HeldInterrupt():
+                    self.scheduler.suspend(self.scheduler.running[-1])
+            lease, slot = Lease(), self.scheduler.free_slots[-1]
+            try:
+                while (start := lease.length) < len(tokens):
+                    end = min(len(tokens), start + rows, max(start, first) + MAX_OUTPUTS)
+                    outputs = max(0, end - max(start, first))
+                    with HeldInterrupt():
+                        self.cache.extend(lease, end)
+                        segment = Segment(slot, start, tokens[start:end], lease.table, outputs)
+                        logits = self.program.submit(Step([segment], logits=outputs > 0))().logits
+                    if logits is not None and outputs:
+                        take(end - outputs, logits)
+            finally:
+                self.cache.release(lease, [])
+
+    def forget(self) -> None:
+        """Empty the cache, keeping its memory for reuse."""
+        with self._alone(), HeldInterrupt():
+            self.scheduler.restart()
+
+    @contextmanager
+    def _alone(self) -> Iterator[None]:
+        """Hold the turn, with nothing in flight."""
+        try:
+            with self._turn:
+                with HeldInterrupt():
+                    try:
+                        self._collect(self._flight)
+                        self._flight = None
+                        self.scheduler.retire()
+                    except BaseException as error:
+                        self._recover(error)
+                        raise
+                yield
+        finally:
+            with self._turn_ended:
+                self._turn_ended.notify_all()
+
+    def _end_turn(self) -> None:
+        with self._turn_ended:
+            self._turn.release()
+            self._turn_ended.notify_all()
+
+    def _step(self) -> None:
+        """On a program that queues, the step before is collected while this one runs."""
+        flight = None
+        if batch := self.scheduler.schedule():
+            drawing = [request for request, segment in batch if segment.outputs]
+            logits = any(request.wants_logits for request in drawing)
+            logprobs = any(request.wants_logprobs for request in drawing)
+            step = Step([segment for _, segment in batch], logits, logprobs)
+            flight = _Flight(drawing, self.program.submit(step))
+        if self.program.queues:
+            flight, self._flight = self._flight, flight
+        self._collect(flight)
+
+    def _collect(self, flight: _Flight | None) -> None:
+        if flight is None:
+            return
+        result = flight.result()
+        for row, request in enumerate(flight.drawing):
+            request.in_flight -= 1
+            logprob = result.logprobs[row] if result.logprobs and request.wants_logprobs else None
+            logits = result.logits[row] if result.logits is not None and request.wants_logits else None
+            request.accept(Token(result.tokens[row], logprob, logits))
+
+    def _recover(self, error: BaseException) -> None:
+        """A step broke off. After an interrupt its requests start again; an error is theirs too."""
+        self._flight = None
+        if isinstance(error, Exception):
+            for request in self.scheduler.running:
+                request.fail(error)
+        self.scheduler.restart()

@@ -1,0 +1,47 @@
+"""How well a model predicts given tokens."""
+
+from math import exp
+
+import numpy as np
+
+from tritwise.errors import ArgumentError
+from tritwise.runtime.engine import Engine
+
+
+def log_softmax(logits: np.ndarray) -> np.ndarray:
+    shifted = logits - logits.max(-1, keepdims=True)
+    return shifted - np.log(np.exp(shifted).sum(-1, keepdims=True))
+
+
+def divergence(expected: np.ndarray, actual: np.ndarray) -> float:
+    """The mean KL divergence, in nats, between the distributions of two sets of rows of logits."""
+    p, q = log_softmax(expected.astype(np.float64)), log_softmax(actual.astype(np.float64))
+    return float((np.exp(p) * (p - q)).sum(-1).mean())
+
+
+def perplexity(engine: Engine, tokens: list[int], window: int, leading: list[int]) -> float:
+    """Every token after the first is predicted once, from at most `window` tokens before it.
+
+    Windows do not overlap. Each after the first is given the `leading` tokens (BOS) too.
+    """
+    if len(tokens) < 2:
+        raise ArgumentError(f"Perplexity needs at least 2 tokens, but the text has {len(tokens)}.")
+    total, start = 0.0, 0
+    while start < len(tokens) - 1:
+        prefix = leading if start else []
+        end = min(start + window - len(prefix), len(tokens) - 1)
+        total += _log_likelihood(engine, prefix + tokens[start : end + 1], len(prefix))
+        start = end
+    return exp(-total / (len(tokens) - 1))
+
+
+def _log_likelihood(engine: Engine, tokens: list[int], first: int) -> float:
+    """Of the tokens after position `first`."""
+    terms: list[float] = []
+
+    def take(position: int, logits: np.ndarray) -> None:
+        for row, target in zip(logits, tokens[position + 1 :], strict=False):
+            terms.append(float(log_softmax(row)[target]))
+
+    engine.score(tokens[:-1], first, take)
+    return sum(terms)
