@@ -49,7 +49,9 @@ def ternarize_master(weights: np.ndarray) -> CodedMatrix:
 def pack_if_low_bit(weights: np.ndarray) -> CodedMatrix | None:
     """The exact 1-bit or ternary form of 16- or 32-bit floats, in the largest groups that allow it."""
     columns = weights.shape[1]
-    for size in (128, 64, 32):
+    if _exactly(weights[:1], 2, min(MIN_GROUP, columns)) is None:  # as with any ordinary matrix
+        return None
+    for size in (128, 64, 32, MIN_GROUP):
         for bits in (1, 2):
             if (exact := _exactly(weights, bits, min(size, columns))) is not None:
                 if bits == 2:  # a group of zeros can take any scale, so it need not prevent a merge

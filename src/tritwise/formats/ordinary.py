@@ -29,6 +29,11 @@ class Ordinary(Format):
     def nbytes(self, shape: Shape) -> int:
         return shape[0] * shape[1] // self.block * self.block_bytes
 
+    def decoded_bytes(self, weights: int) -> int:
+        assert isinstance(self.group, int)
+        per_group = (1 + self.has_minimums) * np.dtype(self.scale_type).itemsize
+        return weights * self.bits // 8 + weights // self.group * per_group
+
     def unpack(self, data: np.ndarray, shape: Shape) -> CodedMatrix:
         assert isinstance(self.group, int)
         blocks = data.reshape(-1, self.block_bytes)
