@@ -55,7 +55,12 @@ class Report:
         self.rows: list[dict] = []
 
     def time(
-        self, labels: dict, rivals: Mapping[str, Callable], calls: int = 1, rounds: int = 7, pause: float = 0.0
+        self,
+        labels: dict,
+        rivals: Mapping[str, Callable],
+        calls: int = 1,
+        rounds: int = 7,
+        pause: float = 0.0,
     ) -> dict:
         """Alternate `rivals`, each of which makes `calls` calls and waits, and keep the time per call."""
         timings = alternate(rivals, rounds, pause)

@@ -145,7 +145,9 @@ def _vector(backend: Backend, value: Any, name: str, length: int) -> Array:
     return vector
 
 
-def _output(backend: Backend, out: Any, shape: tuple[int, ...], like: Array, reads: dict[str, Array]) -> Array:
+def _output(
+    backend: Backend, out: Any, shape: tuple[int, ...], like: Array, reads: dict[str, Array]
+) -> Array:
     y = beside(backend, out, "out")
     if y.shape != shape:
         raise ShapeError(f"out is {_shown(y.shape)}, but the result is {_shown(shape)}.")

@@ -65,7 +65,9 @@ def int8_error(x: np.ndarray, w: CodedMatrix) -> float:
     return float(np.sqrt((np.square(steps) @ energy).sum() / 12))
 
 
-def require_product(y: Any, x: np.ndarray, w: CodedMatrix, rule: Rule, bias: np.ndarray | None = None) -> None:
+def require_product(
+    y: Any, x: np.ndarray, w: CodedMatrix, rule: Rule, bias: np.ndarray | None = None
+) -> None:
     """`y` keeps the rule's promise. For "int8" that is a statistical one, so small results get slack."""
     expected, bound = kernels.linear(x, w, bias, "float" if rule == "int8" else rule), FLOAT_ERROR
     if rule == "int8":

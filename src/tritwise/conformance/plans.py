@@ -22,7 +22,9 @@ Rng = np.random.Generator
 # under the exact rule too, a last bit can tip a value to the next step.
 LOGIT_ERROR: dict[Rule, float] = {"float": 3e-3, "int8": 5e-2, "int8_per_token": 5e-2}
 
-_QWEN3 = replace(TINY, family="qwen3", head_dim=128, rope_dims=128, rope_scaling=RopeScaling("yarn", 4, 64, 1.14))
+_QWEN3 = replace(
+    TINY, family="qwen3", head_dim=128, rope_dims=128, rope_scaling=RopeScaling("yarn", 4, 64, 1.14)
+)
 _BITNET = replace(TINY, family="bitnet", gate="relu2", rule="int8_per_token", kv_heads=1)
 _RAGGED = replace(TINY, width=200, ffn_width=328, heads=3, kv_heads=3, head_dim=100, rope_dims=40)
 _WIDE = replace(TINY, heads=7, kv_heads=1, head_dim=256, rope_dims=256)

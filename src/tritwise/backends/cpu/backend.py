@@ -11,6 +11,8 @@ from tritwise.backends.cpu import blas, panels
 from tritwise.backends.cpu.compiler import compiled
 from tritwise.backends.cpu.job import Job, Rows, operand
 from tritwise.backends.cpu.kernels import norm
+from tritwise.backends.cpu.kernels.sweep import UNIT_BYTES, Sweep
+from tritwise.backends.cpu.kernels.sweep import sweep as sweep_kernel
 from tritwise.backends.cpu.memory import address_of, round_up
 from tritwise.backends.cpu.products import NOTHING, Input, Output, add_dense, add_packed
 from tritwise.backends.cpu.simd.floats import KINDS
@@ -83,6 +85,14 @@ class CpuBackend(HostBackend):
         return CpuProgram(plan)
 
 
+def sweep(memory: np.ndarray, streams: int) -> None:
+    """Read contiguous `memory` once, in that many streams for each thread."""
+    job, units = Job(get_threads()), memory.nbytes // (streams * UNIT_BYTES)
+    arguments = Sweep(address_of(memory), units * UNIT_BYTES - 64)  # streams start in different cache sets
+    job.add(compiled(sweep_kernel, streams), arguments, units, streams * UNIT_BYTES, 64 * streams)
+    job.finish().run()
+
+
 def _optional(vector: np.ndarray | None) -> tuple[Form, int]:
     return (None, 0) if vector is None else ((vector.strides, vector.dtype), address_of(vector))
 
@@ -102,7 +112,10 @@ def _ends(
     shape: Strides, strides: Strides, dtype: np.dtype, out_strides: Strides, bias: Form
 ) -> tuple[Input, Output] | None:
     (count, x_stride, out_stride), *more = collapse(shape[:-1], strides, out_strides)
-    x, out = Rows(X, x_stride, strides[-1], KINDS[dtype]), Rows(OUT, out_stride, out_strides[-1], KINDS[dtype])
+    x, out = (
+        Rows(X, x_stride, strides[-1], KINDS[dtype]),
+        Rows(OUT, out_stride, out_strides[-1], KINDS[dtype]),
+    )
     return None if more else (Input(x, count), Output(out, _vector(BIAS, bias)))
 
 

@@ -41,7 +41,7 @@ def compiled(make: Callable[..., Kernel], *constants: Hashable) -> int:
             if key not in _compiled:
                 _compiled[key] = _load_or_compile(make(*constants))
                 if not _compiled[key].cache_hits:
-                    log.info("compiled the %s kernel", make.__name__)
+                    log.info("Compiled the CPU kernel %s (once for this machine)", make.__name__)
     return _compiled[key].address
 
 

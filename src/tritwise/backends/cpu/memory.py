@@ -4,7 +4,10 @@ import ctypes
 
 import numpy as np
 
+from tritwise.plan import Norm
+
 ALIGNMENT = 64  # a cache line
+SLAB_BYTES = 256 << 20
 _DATA_FIELD = object.__basicsize__  # in NumPy's C structure of an array, the data pointer comes first
 _read_pointer = ctypes.c_size_t.from_address
 
@@ -17,11 +20,40 @@ def address_of(array: np.ndarray) -> int:
 class Buffer:
     """Aligned bytes. The address is valid while the buffer lives."""
 
-    def __init__(self, nbytes: int, zeroed: bool = False) -> None:
-        whole = (np.zeros if zeroed else np.empty)(nbytes + ALIGNMENT, np.uint8)
+    def __init__(self, nbytes: int, zeroed: bool = False, within: np.ndarray | None = None) -> None:
+        whole = (np.zeros if zeroed else np.empty)(nbytes + ALIGNMENT, np.uint8) if within is None else within
         start = -address_of(whole) % ALIGNMENT
         self.array: np.ndarray = whole[start : start + nbytes]
         self.address = address_of(whole) + start
+
+
+class Arena:
+    """Buffers cut from large slabs, for which NumPy asks for huge pages. What is never touched is free."""
+
+    def __init__(self) -> None:
+        self._rest = np.empty(0, np.uint8)
+
+    def take(self, nbytes: int) -> Buffer:
+        needed = nbytes + ALIGNMENT
+        if needed > len(self._rest):
+            self._rest = np.empty(max(needed, min(SLAB_BYTES, 64 * needed)), np.uint8)
+        piece, self._rest = self._rest[:needed], self._rest[needed:]
+        return Buffer(nbytes, within=piece)
+
+
+class Constants:
+    """Keeps the gains of a plan's norms where kernels can read whole vectors of them."""
+
+    def __init__(self) -> None:
+        self._gains: dict[Norm, np.ndarray] = {}
+
+    def norm(self, norm: Norm | None) -> tuple[int, float]:
+        """The address of the gain, or 0, and eps."""
+        if norm is None:
+            return 0, 0.0
+        if norm not in self._gains:
+            self._gains[norm] = np.concatenate([norm.gain, np.zeros(ALIGNMENT // 4)], dtype=np.float32)
+        return address_of(self._gains[norm]), norm.eps
 
 
 def round_up(value: int, multiple: int) -> int:

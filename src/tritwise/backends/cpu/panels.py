@@ -65,11 +65,18 @@ layout_of = lru_cache(256)(Layout)
 
 
 def pack(matrix: CodedMatrix, allocate: Callable[[int], Buffer] = Buffer) -> Panels:
-    layout = layout_of(matrix.coding)
+    return pack_rows(matrix.coding, matrix.__getitem__, allocate)
+
+
+def pack_rows(
+    coding: Coding, read: Callable[[slice], CodedMatrix], allocate: Callable[[int], Buffer] = Buffer
+) -> Panels:
+    """Pack a matrix that is read a few rows at a time."""
+    layout = layout_of(coding)
     nbytes = layout.panels * layout.panel_bytes
-    panels = Panels(matrix.coding, nbytes, layout, allocate(nbytes))
+    panels = Panels(coding, nbytes, layout, allocate(nbytes))
     for rows, words, scales in panels.slabs():
-        part, count = matrix[rows], rows.stop - rows.start
+        part, count = read(rows), rows.stop - rows.start
         codes = part.codes if layout.bits == part.bits else pack_codes(2 * unpack_codes(part.codes, 1), 2)
         codes = _padded(codes, count, layout.padded_columns * layout.bits // 8)
         words[...] = codes.view(np.uint32).reshape(words.shape)
@@ -88,7 +95,9 @@ def unpack(panels: Panels) -> CodedMatrix:
         part = part if layout.bits == coding.bits else pack_codes(unpack_codes(part, 2) >> 1, 1)
         codes[rows], header[:, rows] = part[:, : coding.row_bytes], scales.reshape(len(header), len(part), -1)
     minimums = header[1] if coding.has_minimums else None
-    whole = CodedMatrix(codes, header[0], layout.columns, coding.bits, coding.zero, coding.group_size, minimums)
+    whole = CodedMatrix(
+        codes, header[0], layout.columns, coding.bits, coding.zero, coding.group_size, minimums
+    )
     return whole[: layout.rows]
 
 

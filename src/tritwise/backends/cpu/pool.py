@@ -102,7 +102,11 @@ class Pool:
         self._workers: list[tuple[threading.Thread, threading.Lock]] = []
         self._scratch = self.workspace = Buffer(0)  # per thread, and shared by the stages of a job
         self._serve = ctypes.CFUNCTYPE(None, *[ctypes.c_ssize_t] * 4)(compiled(serve))
-        system = ctypes.windll.kernel32.SwitchToThread if sys.platform == "win32" else ctypes.CDLL(None).sched_yield
+        system = (
+            ctypes.windll.kernel32.SwitchToThread
+            if sys.platform == "win32"
+            else ctypes.CDLL(None).sched_yield
+        )
         self._words[YIELD // 8] = ctypes.cast(system, ctypes.c_void_p).value or 0
         self._words[THREADS // 8] = 1
         atexit.register(self.close)

@@ -2,13 +2,15 @@
 
 from typing import NamedTuple
 
+import numpy as np
+
 from tritwise.backends.cpu.compiler import compiled
 from tritwise.backends.cpu.job import Job, Rows
 from tritwise.backends.cpu.kernels import dense, epilogue, packed, prepare
-from tritwise.backends.cpu.memory import round_up
+from tritwise.backends.cpu.memory import address_of, round_up
 from tritwise.backends.cpu.panels import Layout
 from tritwise.backends.cpu.simd.dot import PANEL, RUN, Tile
-from tritwise.backends.cpu.simd.floats import BF16, F32
+from tritwise.backends.cpu.simd.floats import BF16, F32, KINDS
 from tritwise.backends.cpu.simd.isa import LANES
 from tritwise.backends.cpu.tiles import TILES
 from tritwise.plan import Gate, Rule
@@ -41,6 +43,10 @@ class Output(NamedTuple):
         residual = self.residual and self.residual + first * self.rows.row_stride
         bias = self.bias.address, self.bias.stride, self.bias.kind
         return *self.rows.below(first), *bias, residual, GATES[self.gate], count, outputs
+
+
+def rows_of(matrix: np.ndarray) -> Rows:
+    return Rows(address_of(matrix), *matrix.strides, KINDS[matrix.dtype])
 
 
 def matrix_fields(w: int, layout: Layout) -> tuple[int, ...]:

@@ -6,6 +6,11 @@ from tritwise.coded import CodedMatrix, HostMatrix
 from tritwise.plan import Rule
 
 INT8_BLOCK = 32
+SLAB_WEIGHTS = 1 << 22  # in float64 at a time
+
+
+def to_float64(w: HostMatrix) -> np.ndarray:
+    return w.dequantize(np.float64) if isinstance(w, CodedMatrix) else w.astype(np.float64)
 
 
 def round_activations(x: np.ndarray, rule: Rule) -> np.ndarray:
@@ -30,11 +35,13 @@ def round_activations(x: np.ndarray, rule: Rule) -> np.ndarray:
 
 @np.errstate(invalid="ignore", divide="ignore")  # non-finite rows stay non-finite, quietly
 def linear(x: np.ndarray, w: HostMatrix, bias: np.ndarray | None = None, rule: Rule = "float") -> np.ndarray:
-    if isinstance(w, CodedMatrix):
-        y = round_activations(x, rule) @ w.dequantize(np.float64).T
+    if isinstance(w, np.ndarray) and w.ndim == 3:
+        y = np.stack([linear(rows, w[batch // (len(x) // len(w))]) for batch, rows in enumerate(x)])
     else:
-        shared = np.repeat(w, len(x) // len(w), axis=0) if w.ndim == 3 else w
-        y = x.astype(np.float64) @ shared.astype(np.float64).swapaxes(-1, -2)
+        rounded = round_activations(x, rule if isinstance(w, CodedMatrix) else "float")
+        step = max(1, SLAB_WEIGHTS // w.shape[1])
+        slabs = (w[first : first + step] for first in range(0, w.shape[0], step))
+        y = np.concatenate([rounded @ to_float64(slab).T for slab in slabs], axis=-1)
     return y if bias is None else y + bias.astype(np.float64)
 
 

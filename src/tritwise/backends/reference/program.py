@@ -9,7 +9,6 @@ import numpy as np
 from tritwise.backends.base import Program
 from tritwise.backends.reference import kernels
 from tritwise.backends.reference.sampling import log_probability, sample
-from tritwise.coded import CodedMatrix
 from tritwise.plan import Attention, Embed, Linear, Norm, Op, Plan, Prepare, Rope, Select
 from tritwise.step import PAGE_TOKENS, PREVIOUS, Result, Rows, Step
 
@@ -44,8 +43,7 @@ class ReferenceProgram(Program):
     def _evaluate(self, op: Op, values: dict[Op, np.ndarray], step: Step, rows: Rows) -> np.ndarray:
         match op:
             case Embed():
-                found = self.read(op.table)[rows.tokens]
-                return found.dequantize() if isinstance(found, CodedMatrix) else found
+                return kernels.to_float64(self.read(op.table)[rows.tokens])
             case Prepare():
                 return _normed(values[op.x], op.norm)
             case Linear():

@@ -38,7 +38,16 @@ SPREAD_HEADER = 2 * LINE  # scales and minimums as float32
 # A matrix in panels; `panels.Layout` explains them.
 MATRIX_FIELDS = [
     (name, int)
-    for name in ("w", "bits", "zero", "groups", "group_columns", "scale_bytes", "header_bytes", "record_bytes")
+    for name in (
+        "w",
+        "bits",
+        "zero",
+        "groups",
+        "group_columns",
+        "scale_bytes",
+        "header_bytes",
+        "record_bytes",
+    )
 ]
 
 Product = NamedTuple(  # type: ignore[misc]
@@ -88,7 +97,9 @@ def _tile_sums(tile: Tile, a: Product, w: int, panel_bytes: int, x: int) -> Vec:
             total = fma(convert(sums, float32) * steps, _scales(tile, header, panel_bytes, half), total)
             if a.header_bytes > a.scale_bytes:
                 minimums = _scales(tile, header + (LINE // 2 if half else LINE), panel_bytes, half)
-                total = fma(load_down(float32, note + TOTAL, 1, tile.tokens, tile.token_bytes), minimums, total)
+                total = fma(
+                    load_down(float32, note + TOTAL, 1, tile.tokens, tile.token_bytes), minimums, total
+                )
     return total
 
 
@@ -174,7 +185,7 @@ def packed_product(tile: Tile) -> Kernel:
 
 
 Lookup = NamedTuple(  # type: ignore[misc]
-    "Lookup", [*MATRIX_FIELDS, ("columns", int), ("indices", int), ("out", int)]
+    "Lookup", [*MATRIX_FIELDS, ("columns", int), ("indices", int), ("out", int), ("out_stride", int)]
 )
 
 
@@ -186,6 +197,6 @@ def packed_rows() -> Kernel:
         for i in range(first, end):
             panel, row = divmod(get(int32, a.indices + 4 * i), PANEL)
             for column in range(a.columns):
-                put(float32, a.out + 4 * (i * a.columns + column), lane(_column(a, panel, column), row))
+                put(float32, a.out + i * a.out_stride + 4 * column, lane(_column(a, panel, column), row))
 
     return kernel

@@ -15,7 +15,14 @@ from numba import float32, float64, int8, int32
 
 from tritwise.backends.cpu.compiler import Kernel
 from tritwise.backends.cpu.simd.dot import MAX_MULTIPLIER, MULTIPLIER_FORM, NOTE_BYTES, RUN
-from tritwise.backends.cpu.simd.floats import INFINITY_BITS, ROUNDER, ROUNDER_BITS, WIDTH, magnitude_bits, read_row
+from tritwise.backends.cpu.simd.floats import (
+    INFINITY_BITS,
+    ROUNDER,
+    ROUNDER_BITS,
+    WIDTH,
+    magnitude_bits,
+    read_row,
+)
 from tritwise.backends.cpu.simd.language import get, helper, inline, put, read
 from tritwise.backends.cpu.simd.vector import (
     Vec,
@@ -67,16 +74,22 @@ class Source(NamedTuple):
 
 
 @inline
+def apply_rms_norm(at: int, columns: int, gain: int, eps: float) -> None:
+    """In place. The row and the gain are padded with zeros to whole vectors."""
+    squares = zeros(float32, 1, 1, WIDTH)
+    for i in range(0, 4 * columns, 4 * WIDTH):
+        x = load(float32, at + i, WIDTH)
+        squares = fma(x, x, squares)
+    factor = float32(1 / (sum_of(squares) / columns + eps) ** 0.5)
+    for i in range(0, 4 * columns, 4 * WIDTH):
+        store(at + i, load(float32, at + i, WIDTH) * factor * load(float32, gain + i, WIDTH))
+
+
+@inline
 def _normed_row(a: Source, row: int, at: int) -> None:
     read_row(at, a.padded, a.x + row * a.row_stride, a.kind, a.stride, a.columns if row < a.rows else 0)
     if a.gain:
-        squares = zeros(float32, 1, 1, WIDTH)
-        for i in range(0, 4 * a.padded, 4 * WIDTH):
-            x = load(float32, at + i, WIDTH)
-            squares = fma(x, x, squares)
-        factor = float32((sum_of(squares) / a.columns + a.eps) ** -0.5)
-        for i in range(0, 4 * a.columns, 4 * WIDTH):
-            store(at + i, load(float32, at + i, WIDTH) * factor * load(float32, a.gain + i, WIDTH))
+        apply_rms_norm(at, a.columns, a.gain, a.eps)
 
 
 def prepare_dense(lanes: int, hands: int) -> Kernel:
@@ -166,7 +179,10 @@ def prepare_packed(bits: int, run: int) -> Kernel:
                 for start in range(scratch, scratch + 4 * a.padded, 4 * a.block):
                     note = at + a.block
                     if limb:  # the row now holds what the limb before left over, in that limb's steps
-                        inverse, step = float32(LIMB_BASE), get(float32, note - token_bytes + STEP) / LIMB_BASE
+                        inverse, step = (
+                            float32(LIMB_BASE),
+                            get(float32, note - token_bytes + STEP) / LIMB_BASE,
+                        )
                     elif a.rule != PER_TOKEN:
                         inverse = float32(127 / max(_top(start, a.block), LEAST_TOP))
                         step = 1.0 / inverse / (MAX_MULTIPLIER if multiplied else 1)

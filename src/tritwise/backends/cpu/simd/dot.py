@@ -93,7 +93,9 @@ class _Emitter:
         return call_llvm(self.builder, f"llvm.x86.{name}", result, *arguments)
 
     def broadcast(self, address: ir.Value, offset: int) -> ir.Value:
-        return splat(self.builder, self.builder.load(pointer(self.builder, address, I32, offset), align=1), LANES)
+        return splat(
+            self.builder, self.builder.load(pointer(self.builder, address, I32, offset), align=1), LANES
+        )
 
     def extract(self, word: ir.Value, plane: _Plane) -> ir.Value:
         b = self.builder
@@ -161,7 +163,9 @@ class _Emitter:
         length = -(-words // -(-words // most))
         return (range(first, min(first + length, words)) for first in range(0, words, length))
 
-    def dot(self, totals: list[ir.Value], panels: list[ir.Value], x_at: ir.Value, factor_at: ir.Value) -> None:
+    def dot(
+        self, totals: list[ir.Value], panels: list[ir.Value], x_at: ir.Value, factor_at: ir.Value
+    ) -> None:
         b, tile, planes = self.builder, self.tile, _planes(self.tile)
         parts = [(panel, 4 * lane) for panel in panels for lane in range(0, PANEL, LANES)]
         columns = 4 if tile.unpacked else 32 // tile.bits  # in a word
@@ -170,7 +174,9 @@ class _Emitter:
             if not PAIRED and not tile.multiplied:  # the totals themselves can take the sums
                 partial, totals[:] = [{0: total} for total in totals], [WORDS(None)] * len(totals)
             for index in stretch:
-                words = [b.load(pointer(b, at, WORDS, offset + 4 * PANEL * index), align=1) for at, offset in parts]
+                words = [
+                    b.load(pointer(b, at, WORDS, offset + 4 * PANEL * index), align=1) for at, offset in parts
+                ]
                 for plane in planes:
                     codes = [self.extract(word, plane) for word in words]
                     for token in range(tile.tokens):

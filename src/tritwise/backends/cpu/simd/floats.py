@@ -104,7 +104,9 @@ def _load_singly(address: int, kind: int, stride: int, count: int) -> Vec:
     bits = zeros(int32, 1, 1, WIDTH)
     for i in range(min(count, WIDTH)):
         at = address + i * stride
-        bits = where_less(lane_numbers(WIDTH), i, bits, get(int32, at) if kind == F32 else int32(get(uint16, at)))
+        bits = where_less(
+            lane_numbers(WIDTH), i, bits, get(int32, at) if kind == F32 else int32(get(uint16, at))
+        )
     bits = where_less(lane_numbers(WIDTH), min(count, WIDTH), bits, 0)
     return view(bits, float32) if kind == F32 else widen(convert(bits, uint16), kind)
 

@@ -1,14 +1,25 @@
 """What kernels need beyond plain Numba: compile-time constants, argument records, helpers and memory."""
 
 from collections.abc import Callable, Sequence
+from functools import cache
 from typing import Any, TypeVar
 
 from llvmlite import ir
 from numba import types
 from numba.core import cgutils
+from numba.core.codegen import AOTCPUCodegen
+from numba.core.compiler import Flags, compile_extra
 from numba.core.imputils import lower_constant
-from numba.core.typing.templates import AttributeTemplate, infer_getattr
-from numba.extending import intrinsic, lower_getattr_generic, models, register_jitable, register_model, typeof_impl
+from numba.core.registry import cpu_target
+from numba.core.typing.templates import AbstractTemplate, AttributeTemplate, infer_getattr, infer_global
+from numba.extending import (
+    intrinsic,
+    lower_builtin,
+    lower_getattr_generic,
+    models,
+    register_model,
+    typeof_impl,
+)
 
 I8, I16, I32, I64 = (ir.IntType(bits) for bits in (8, 16, 32, 64))
 OPTIONS = {"error_model": "numpy", "_nrt": False}  # kernels neither raise nor allocate
@@ -22,12 +33,51 @@ def primitive(typer: Callable) -> Any:
 
 def inline(function: _Function) -> _Function:
     """Makes a function callable from kernels, and inlines it there."""
-    return register_jitable(forceinline=True, no_cfunc_wrapper=True, **OPTIONS)(function)
+    return _subroutine(function, always_inline=True)
 
 
 def helper(function: _Function) -> _Function:
     """Makes a function callable from kernels. For rare paths, which should not swell their callers."""
-    return register_jitable(no_cfunc_wrapper=True, **OPTIONS)(function)
+    return _subroutine(function, always_inline=False)
+
+
+def _subroutine(function: _Function, always_inline: bool) -> _Function:
+    """Like Numba's `register_jitable`, but the function only ever becomes machine code inside a kernel.
+
+    Numba would run LLVM's code generator on it alone, and then link the IR as that left it. There an
+    address may have become an offset from another integer, and the optimiser deletes the access when that
+    one turns out to be 0. An ahead-of-time library stops short of the code generator, and is quicker too.
+    """
+
+    @cache
+    def compile_for(*arguments: types.Type) -> Any:
+        flags: Any = Flags()
+        flags.no_compile = flags.no_cpython_wrapper = flags.no_cfunc_wrapper = True
+        flags.nrt, flags.error_model, flags.forceinline = False, "numpy", always_inline
+        library = _ahead_of_time().create_library(function.__name__)
+        contexts = cpu_target.typing_context, cpu_target.target_context
+        return compile_extra(*contexts, function, arguments, None, flags, {}, library)
+
+    class Template(AbstractTemplate):
+        key = function
+
+        def generic(self, arguments: Any, keywords: Any) -> Any:
+            assert not keywords
+            return compile_for(*map(types.unliteral, arguments)).signature
+
+    @lower_builtin(function, types.VarArg(types.Any))
+    def lower(context: Any, builder: ir.IRBuilder, signature: Any, values: Any) -> ir.Value:
+        result = compile_for(*signature.args)
+        context.add_linking_libs([result.library])
+        return context.call_internal(builder, result.fndesc, signature, values)
+
+    infer_global(function, types.Function(Template))
+    return function
+
+
+@cache
+def _ahead_of_time() -> AOTCPUCodegen:
+    return AOTCPUCodegen("tritwise")
 
 
 def call_llvm(builder: ir.IRBuilder, name: str, result: ir.Type, *arguments: ir.Value) -> ir.Value:
@@ -112,6 +162,14 @@ def prefetch(_: Any, address: Any) -> Any:
     """Start to load a cache line. Any address is safe."""
 
     def emit(context: Any, builder: ir.IRBuilder, signature: Any, values: Any) -> None:
-        call_llvm(builder, "llvm.prefetch.p0", ir.VoidType(), pointer(builder, values[0], I8), I32(0), I32(3), I32(1))
+        call_llvm(
+            builder,
+            "llvm.prefetch.p0",
+            ir.VoidType(),
+            pointer(builder, values[0], I8),
+            I32(0),
+            I32(3),
+            I32(1),
+        )
 
     return types.void(types.intp), emit

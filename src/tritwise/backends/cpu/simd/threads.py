@@ -62,7 +62,9 @@ def call(_: Any, address: Any, arguments: Any) -> Any:
     """Call the C function at `address` with a tuple of integers, and ignore its result."""
 
     def emit(context: Any, builder: ir.IRBuilder, signature: Any, values: Any) -> None:
-        function = builder.inttoptr(values[0], ir.FunctionType(ir.VoidType(), [I64] * len(arguments)).as_pointer())
+        function = builder.inttoptr(
+            values[0], ir.FunctionType(ir.VoidType(), [I64] * len(arguments)).as_pointer()
+        )
         builder.call(function, [builder.extract_value(values[1], i) for i in range(len(arguments))])
 
     return types.void(types.intp, arguments), emit

@@ -67,7 +67,9 @@ def cellwise(result: Vec, operands: Sequence[Any], apply: Callable) -> tuple[Any
             return vector if kind.lanes == lanes else shuffle(builder, vector, [0] * lanes)
 
         pairs = list(zip(signature.args, values, strict=True))
-        return gather(builder, [apply(builder, *(cell(*pair, *at) for pair in pairs)) for at in result.cells()])
+        return gather(
+            builder, [apply(builder, *(cell(*pair, *at) for pair in pairs)) for at in result.cells()]
+        )
 
     return result(*kinds), emit
 
@@ -124,7 +126,9 @@ def zeros(_: Any, dtype: Any, rows: Any, columns: Any, lanes: Any) -> Any:
 def lane_numbers(_: Any, lanes: Any) -> Any:
     """0, 1, 2, ... as int32."""
     numbers = ir.VectorType(I32, lanes.literal_value)(list(range(lanes.literal_value)))
-    return Vec(types.int32, 1, 1, lanes.literal_value)(lanes), lambda _, builder, *__: gather(builder, [numbers])
+    return Vec(types.int32, 1, 1, lanes.literal_value)(lanes), lambda _, builder, *__: gather(
+        builder, [numbers]
+    )
 
 
 def _places(builder: ir.IRBuilder, kind: ir.Type, address: Any, count: int, stride: Any) -> list[ir.Value]:
@@ -159,6 +163,19 @@ def load_down(_: Any, dtype: Any, address: Any, lanes: Any, count: Any, stride: 
     """A column of `count` vectors that lie `stride` bytes apart."""
     vec = Vec(dtype.dtype, count.literal_value, 1, lanes.literal_value)
     return vec(dtype, types.intp, lanes, count, types.intp), _loader(vec)
+
+
+@primitive
+def load_rows(_: Any, dtype: Any, address: Any, lanes: Any, rows: Any, columns: Any, stride: Any) -> Any:
+    """The inverse of `store_rows`."""
+    vec = Vec(dtype.dtype, rows.literal_value, columns.literal_value, lanes.literal_value)
+
+    def emit(context: Any, builder: ir.IRBuilder, signature: Any, values: Any) -> ir.Value:
+        starts = _places(builder, context.get_value_type(vec).element, values[1], vec.rows, values[5])
+        places = (builder.gep(starts[row], [I64(column)]) for row, column in vec.cells())
+        return gather(builder, [builder.load(place, align=1) for place in places])
+
+    return vec(dtype, types.intp, lanes, rows, columns, types.intp), emit
 
 
 def _store(context: Any, builder: ir.IRBuilder, signature: Any, values: Any) -> None:
@@ -235,11 +252,21 @@ def view(_: Any, vec: Any, dtype: Any) -> Any:
     return _retype(vec, dtype, "bitcast", vec.lanes * vec.dtype.bitwidth // dtype.dtype.bitwidth)
 
 
+def _reorder(vec: Vec, order: Sequence[int], *literals: Any) -> Any:
+    """The literals stay in the signature, which is all that Numba tells two primitives apart by."""
+    result = vec.like(lanes=len(order))
+
+    def emit(context: Any, builder: ir.IRBuilder, signature: Any, values: Any) -> ir.Value:
+        cells = (builder.extract_value(values[0], index) for index in range(vec.rows * vec.columns))
+        return gather(builder, [shuffle(builder, cell, order) for cell in cells])
+
+    return result(vec, *literals), emit
+
+
 @primitive
 def every_other(_: Any, vec: Any, first: Any) -> Any:
     """vec[first::2]."""
-    lanes = range(first.literal_value, vec.lanes, 2)
-    return cellwise(vec.like(lanes=len(lanes)), (vec, first), lambda b, x, _: shuffle(b, x, lanes))
+    return _reorder(vec, range(first.literal_value, vec.lanes, 2), first)
 
 
 @primitive
@@ -248,7 +275,7 @@ def deal(_: Any, vec: Any, hands: Any, cards: Any) -> Any:
     count, each = hands.literal_value, cards.literal_value
     starts = range(0, vec.lanes, count * each)
     order = [start + card * count + hand for start in starts for hand in range(count) for card in range(each)]
-    return cellwise(vec, (vec, hands, cards), lambda builder, x, *_: shuffle(builder, x, order))
+    return _reorder(vec, order, hands, cards)
 
 
 @primitive

@@ -1,0 +1,86 @@
+"""Greedy and top-k sampling from a dense head, at half its memory traffic and with the same result.
+
+An 8-bit copy of the head gives each logit to within |x| times the norm of its row's rounding error
+(Cauchy-Schwarz). That proves which few rows can be among the top k, and those are computed exactly.
+"""
+
+from functools import lru_cache
+
+import numpy as np
+
+from tritwise.backends.cpu import panels
+from tritwise.backends.cpu.compiler import compiled
+from tritwise.backends.cpu.job import Job, Rows, operand
+from tritwise.backends.cpu.kernels import dense, rows
+from tritwise.backends.cpu.memory import address_of, round_up
+from tritwise.backends.cpu.products import Input, Output, add_dense, add_packed, rows_of
+from tritwise.backends.cpu.simd.floats import WIDTH
+from tritwise.backends.reference import kernels as reference
+from tritwise.backends.reference.sampling import adjust, sample
+from tritwise.coded import CodedMatrix, Coding
+from tritwise.machine import get_threads
+from tritwise.plan import Norm
+from tritwise.step import Sampling, Step
+
+MAX_TOP_K = 256
+MAX_ROWS = 2  # with more, arithmetic outweighs the traffic that is saved
+SUM_ERROR = 2e-4  # of |w| |x|: covers the float32 rounding in both products
+
+
+def applies(step: Step) -> bool:
+    samplings = step.samplings
+    narrow = all(each.temperature == 0 or 0 < each.top_k <= MAX_TOP_K for each in samplings)
+    return narrow and 0 < len(samplings) <= MAX_ROWS and not (step.logits or step.logprobs)
+
+
+class Shortlist:
+    def __init__(self, head: np.ndarray, norm: Norm | None, gain: tuple[int, float]) -> None:
+        self._head, self._norm, self._gain = head, norm, gain
+        self._bounds, self._ids = np.empty(len(head), np.float32), np.arange(len(head))
+        coding = Coding(head.shape, 8, 128, head.shape[1], np.dtype(np.float32))
+        self._rough = panels.pack_rows(coding, self._round)
+        self._job = lru_cache(64)(self._build)
+
+    def _round(self, part: slice) -> CodedMatrix:
+        source, columns = self._head[part], self._head.shape[1]
+        padded = round_up(columns, WIDTH)
+        codes, facts = np.empty((len(source), padded), np.uint8), np.empty((len(source), 3), np.float32)
+        arguments = rows.Rounding(*rows_of(source), columns, padded, address_of(codes), address_of(facts))
+        job = Job(get_threads())
+        job.add(compiled(rows.round_rows), arguments, len(source), 4 * padded, 4 * padded)
+        job.finish().run()
+        self._bounds[part] = facts[:, 1] + SUM_ERROR * facts[:, 2]
+        return CodedMatrix(codes[:, :columns], facts[:, :1], columns, 8, 128, columns)
+
+    def _build(self, count: int, row_stride: int, threads: int) -> Job:
+        """x, out and w are operands. `count` rows of the head, or with 0 the whole of its 8-bit copy."""
+        job, x = Job(threads), Input(Rows(operand(0), 0), 1, *self._gain)
+        if count:
+            w = rows_of(self._head)._replace(address=operand(2), row_stride=row_stride)
+            add_dense(job, x, w, (count, self._head.shape[1]), Output(Rows(operand(1), 0)))
+        else:
+            add_packed(job, x, operand(2), self._rough.layout, "float", Output(Rows(operand(1), 0)))
+        return job.finish()
+
+    def _exact(self, x: np.ndarray, ids: np.ndarray) -> np.ndarray:
+        """The very bits that the whole head would give."""
+        few = len(ids) < len(self._head) // 4
+        w = self._head[np.resize(ids, round_up(len(ids), dense.BAND))] if few else self._head
+        logits = np.empty(len(w), np.float32)
+        self._job(len(w), w.strides[0], get_threads()).run(address_of(x), address_of(logits), address_of(w))
+        return logits[: len(ids)] if few else logits[ids]
+
+    def sample(self, x: np.ndarray, sampling: Sampling, own_token: int) -> int:
+        """`x` is the head's input, before its norm."""
+        rough, ids, norm = np.empty(len(self._head), np.float32), self._ids, self._norm
+        self._job(0, 0, get_threads()).run(address_of(x), address_of(rough), self._rough.buffer.address)
+        normed = x if norm is None else reference.norm(x, norm.gain, None, norm.eps, center=False)
+        highest = rough + self._bounds * np.float32(np.sqrt(np.square(normed).sum()))
+        if np.isfinite(highest).all():
+            # The exact logits of any k rows bound the k-th largest from below; take the k likeliest.
+            highest = adjust(highest, sampling, own_token, ids)
+            k = min(sampling.top_k if sampling.temperature else 1, len(ids))
+            likely = np.argpartition(highest, -k)[-k:] if k > 1 else highest.argmax(keepdims=True)
+            least = adjust(self._exact(x, likely), sampling, own_token, likely).min()
+            ids = np.flatnonzero(highest >= least)
+        return sample(self._exact(x, ids), sampling, own_token, ids)
