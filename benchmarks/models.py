@@ -1,4 +1,4 @@
-"""Whole models with random weights: `tritwise bench` in turn with llama.cpp's and ik_llama.cpp's `llama-bench`.
+"""Whole models with random weights: `tritwise bench` in turn with the `llama-bench` of each peer.
 
     python -m benchmarks.models --device cpu -t 2 --peer LLAMA_BENCH --peer IK_LLAMA_BENCH --out rows.jsonl
 
@@ -33,7 +33,7 @@ MODELS = {
     "8b-1bit": ("bonsai-8b", "q1_0", "q1_0", "q1_0", "q1_0"),
     "8b-ternary": ("bonsai-8b", "q2_0", "tq2_0", "q2_0", "iq2_bn"),
     "2b4t": ("bitnet-2b4t", "i2_s", "tq2_0", "q2_0", "iq2_bn"),
-    "tiny": ("tiny", "q2_0", "tq2_0", "q2_0", "iq2_bn"),
+    "tiny": ("tiny", "q1_0", "q1_0", "q1_0", "q1_0"),  # for trying the benchmark out
 }
 TESTS = ("decode", "prompt", "deep", "generate", "busy", "startup", "memory")
 PROMPT, TOKENS = 512, 128

@@ -82,17 +82,14 @@ class Engine:
         Nothing is taken from the cache or left in it. Requests pause meanwhile.
         """
         with self._alone():
-            if not self.scheduler.free_slots:
-                with HeldInterrupt():
-                    self.scheduler.suspend(self.scheduler.running[-1])
-            lease, slot = Lease(), self.scheduler.free_slots[-1]
+            lease = Lease()
             try:
                 while (start := lease.length) < len(tokens):
                     end = min(len(tokens), start + rows, max(start, first) + MAX_OUTPUTS)
                     outputs = max(0, end - max(start, first))
                     with HeldInterrupt():
                         self.cache.extend(lease, end)
-                        segment = Segment(slot, start, tokens[start:end], lease.table, outputs)
+                        segment = Segment(0, start, tokens[start:end], lease.table, outputs)
                         logits = self.program.submit(Step([segment], logits=outputs > 0))().logits
                     if logits is not None and outputs:
                         take(end - outputs, logits)
@@ -106,14 +103,14 @@ class Engine:
 
     @contextmanager
     def _alone(self) -> Iterator[None]:
-        """Hold the turn, with nothing in flight."""
+        """Hold the turn, with nothing in flight and every slot free."""
         try:
             with self._turn:
                 with HeldInterrupt():
                     try:
                         self._collect(self._flight)
                         self._flight = None
-                        self.scheduler.retire()
+                        self.scheduler.suspend_all()
                     except BaseException as error:
                         self._recover(error)
                         raise

@@ -29,12 +29,12 @@ class Scheduler:
         self.running = []
         for request in self.waiting:
             request.in_flight = 0
-        self.free_slots = list(reversed(range(MAX_SLOTS)))
+        self._free_slots = list(reversed(range(MAX_SLOTS)))
         self._room = MAX_SLOTS  # lowered while memory is short
         self.cache.clear()
 
     def schedule(self) -> Batch:
-        self.retire()
+        self._retire()
         batch: Batch = []
         rows, index = MAX_ROWS, 0
         while rows > 0 and (index < len(self.running) or self._admit()):
@@ -52,19 +52,23 @@ class Scheduler:
                     rows = min(rows, self.shared_rows - len(batch))
         return batch
 
-    def retire(self) -> None:
+    def suspend_all(self) -> None:
+        while self.running:
+            self._suspend(self.running[-1])
+
+    def _retire(self) -> None:
         """Take back what finished requests hold, and those whose reader has stopped reading."""
         for request in [request for request in self.running if request.finish or request.stalled()]:
-            self.suspend(request)
+            self._suspend(request)
             self._room = MAX_SLOTS
 
-    def suspend(self, request: Request) -> None:
+    def _suspend(self, request: Request) -> None:
         """Its pages stay in the cache, where it is likely to find them again."""
         if not request.finish:
             self.waiting.insert(0, request)
         self.running.remove(request)
         self.cache.release(request.lease, request.tokens)
-        self.free_slots.append(request.slot)
+        self._free_slots.append(request.slot)
 
     def _admit(self) -> bool:
         while self.arrivals:
@@ -77,7 +81,7 @@ class Scheduler:
         if request is None:
             return False
         request.lease = self.cache.lease(request.tokens[:-1])  # the last token must run, for its logits
-        request.slot = self.free_slots.pop()
+        request.slot = self._free_slots.pop()
         if len(request.tokens) == request.prompt_tokens:
             request.cached_tokens = request.lease.length
         self.running.append(request)
@@ -89,7 +93,7 @@ class Scheduler:
         newest = self.running[-1]
         if len(self.running) == 1:
             newest.fail(error)
-        self.suspend(newest)
+        self._suspend(newest)
         self._room = len(self.running) or MAX_SLOTS
 
     def _next_segment(self, request: Request, rows: int) -> Segment | None:

@@ -113,12 +113,13 @@ class _Parts:
                 self._pending += before + mark
                 if mark and (call := parse_tool_call(self._pending, self._tools)):
                     calls.append(call)
+                    self._pending = ""
                 elif mark or last:  # not a call after all, so it stays text
                     answer += self._pending
             if not mark:
                 return Delta(answer, reasoning, calls)
             self._enter("call" if self._part == "answer" else "answer")
-            self._skip_blank = self._part == "answer"
+            self._skip_blank = not self._pending
 
     def _enter(self, part: str) -> None:
         mark = {"reasoning": "</think>", "call": "</tool_call>"}.get(

@@ -18,7 +18,7 @@ from jinja2.sandbox import ImmutableSandboxedEnvironment, SecurityError
 from tritwise.errors import ArgumentError
 
 MAX_STEPS = 1_000_000  # turns of loops, and calls
-MAX_LENGTH = 1 << 26  # of the output, and of what `+` and `*` make
+MAX_LENGTH = 1 << 26  # of the output, and of what `+`, `~` and `*` make
 _STEPS = "steps taken"  # no template can spell this name
 
 
@@ -26,14 +26,16 @@ def compile_template(source: str) -> Template:
     sandbox = _Sandbox(
         trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols", _Generation]
     )
-    sandbox.filters |= {"tojson": _to_json, "counted": _counted}
+    sandbox.filters |= {"tojson": _to_json, "counted": _counted, "bounded": _bounded}
     sandbox.globals |= {
         "raise_exception": _refuse,
         "strftime_now": lambda form: datetime.now().strftime(form),
     }
     tree = sandbox.parse(source)
+    for joined in list(tree.find_all(nodes.Concat)):
+        joined.nodes = [_filtered(part, "bounded") for part in joined.nodes]
     for loop in list(tree.find_all(nodes.For)):
-        loop.iter = nodes.Filter(loop.iter, "counted", [], [], None, None, lineno=loop.lineno)
+        loop.iter = _filtered(loop.iter, "counted")
     return sandbox.from_string(tree.set_environment(sandbox))  # type: ignore[arg-type]
 
 
@@ -68,6 +70,15 @@ class _Generation(Extension):
     def parse(self, parser: Parser) -> list[nodes.Node]:
         next(parser.stream)
         return parser.parse_statements(("name:endgeneration",), drop_needle=True)
+
+
+def _filtered(value: nodes.Node, name: str) -> nodes.Filter:
+    return nodes.Filter(value, name, [], [], None, None, lineno=value.lineno)
+
+
+def _bounded(value: Any) -> Any:
+    _check_length(len(value) if isinstance(value, Sized) else 0)
+    return value
 
 
 @pass_context
