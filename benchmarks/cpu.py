@@ -20,10 +20,9 @@ from benchmarks.ggml_peer import Ggml, Products
 from benchmarks.harness import LAYERS, ROW_COUNTS, UNCACHED_BYTES, Report, check, copies_of
 from tritwise.backends.cpu.backend import sweep
 from tritwise.backends.reference import kernels
-from tritwise.timing import random_weights
+from tritwise.timing import BLAS_PAUSE, random_weights
 
 PAUSE = 0.02  # OpenMP's threads spin for some milliseconds after their work
-BLAS_PAUSE = 0.15  # and OpenBLAS's for a tenth of a second
 CHECKED_ROWS = 256  # of the weights
 rng = np.random.default_rng(0)
 

@@ -10,7 +10,9 @@ import numpy as np
 
 from tritwise.arrays import to_host
 from tritwise.backends import get_backend
+from tritwise.timing import UNCACHED_BYTES as UNCACHED_BYTES
 from tritwise.timing import alternate
+from tritwise.timing import copies_of as copies_of
 
 # N x K of the layers, with q, k, v and gate, up fused as the runtime has them
 SHAPES = {
@@ -20,13 +22,7 @@ SHAPES = {
 }
 LAYERS = [shape for shapes in SHAPES.values() for shape in shapes]
 ROW_COUNTS = (1, 2, 4, 16, 64, 512)
-UNCACHED_BYTES = 300 << 20  # several times the last cache of any device that we time
 RESULTS = Path(__file__).parent / "results"
-
-
-def copies_of(nbytes: int) -> int:
-    """How many copies of a matrix to cycle through, so that none is still cached when its turn comes."""
-    return max(2, -(-UNCACHED_BYTES // nbytes))
 
 
 def check(name: str, actual, expected: np.ndarray, bound: float) -> float:

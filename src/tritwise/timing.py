@@ -9,6 +9,9 @@ import numpy as np
 
 from tritwise.coded import CodedMatrix
 
+UNCACHED_BYTES = 300 << 20  # several times the last cache of any device that we time
+BLAS_PAUSE = 0.15  # OpenBLAS's threads spin for a tenth of a second after their work
+
 
 @dataclass(frozen=True)
 class Timing:
@@ -36,6 +39,11 @@ def alternate(
 def _summary(times: list[float]) -> Timing:
     low, _, high = quantiles(times, method="inclusive")
     return Timing(median(times), (high - low) / median(times))
+
+
+def copies_of(nbytes: int) -> int:
+    """How many copies of a matrix to cycle through, so that none is still cached when its turn comes."""
+    return max(2, -(-UNCACHED_BYTES // nbytes))
 
 
 def random_weights(n: int, k: int, bits: int, group_size: int = 128) -> CodedMatrix:

@@ -7,7 +7,9 @@ from typing import Annotated
 import typer
 
 from tritwise import __version__
+from tritwise.cli.bench import bench
 from tritwise.cli.chat import chat
+from tritwise.cli.check import check
 from tritwise.cli.inspect import inspect
 from tritwise.cli.output import print_error
 from tritwise.cli.perplexity import perplexity
@@ -22,7 +24,7 @@ app = typer.Typer(
     rich_markup_mode=None,
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110},
 )
-for command in (run, chat, inspect, perplexity):
+for command in (run, chat, inspect, perplexity, bench, check):
     app.command()(command)
 
 

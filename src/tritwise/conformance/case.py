@@ -25,6 +25,7 @@ class Case:
     kernel: str
     label: str
     check: Callable[[str, np.random.Generator], None]
+    common: bool = True  # whether it belongs in a quick check
 
     def __str__(self) -> str:
         return f"{self.kernel}-{self.label}"

@@ -114,7 +114,9 @@ def cases() -> Iterator[Case]:
     def case(kernel: str, check: Any, *arguments: Any) -> Case:
         words = [np.dtype(a).name if isinstance(a, type) else str(a) for a in arguments]
         label = "-".join([check.__name__.strip("_"), *words]).replace(", ", "x").replace(",", "")
-        return Case(kernel, label, partial(check, *arguments))
+        return Case(
+            kernel, label, partial(check, *arguments), common=kernel != "dense" or bfloat16 in arguments[:1]
+        )
 
     for dtype in TYPES:
         for shape in (1, 1, 1), (1, 7, 1001), (3, 260, 2048), (4, 50, 9000), (9, 33, 75), (130, 140, 520):

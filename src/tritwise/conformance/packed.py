@@ -43,6 +43,7 @@ CODINGS: dict[str, tuple[int, int, int, type, bool]] = {
     "q6_k": (8, 32, 16, np.float32, False),
     "q8_0": (8, 128, 32, np.float16, False),
 }
+COMMON = [("ternary", "float"), ("ternary", "int8"), ("binary", "int8"), ("ternary_row", "int8_per_token")]
 # M, N, K
 SHAPES = [(1, 1, 1), (1, 7, 1000), (1, 531, 2048), (2, 130, 517), (3, 64, 256), (4, 200, 2560)]
 SHAPES += [(7, 33, 300), (16, 256, 1024), (67, 161, 1160)]
@@ -173,15 +174,17 @@ def _ties(m: int, device: str, rng: Rng) -> None:
 
 
 def cases() -> Iterator[Case]:
-    def case(label: str, check: Any, *arguments: Any) -> Case:
-        return Case("packed", label, partial(check, *arguments))
+    def case(label: str, check: Any, *arguments: Any, common: bool = False) -> Case:
+        return Case("packed", label, partial(check, *arguments), common)
 
     for index, coding in enumerate(CODINGS):
-        yield case(f"{coding}-round_trip", _round_trip, coding)
+        yield case(f"{coding}-round_trip", _round_trip, coding, common=True)
         for rule in RULES:
             for shape in SHAPES if index < 3 else [SHAPES[1], SHAPES[-1]]:
-                yield case(f"{coding}-{rule}-{'x'.join(map(str, shape))}", _shape, coding, rule, shape)
-    yield case("vocabulary", _shape, "binary", "int8", (1, 151669, 128))
+                common = (coding, rule) in COMMON and shape[0] in (1, SHAPES[-1][0])
+                label = f"{coding}-{rule}-{'x'.join(map(str, shape))}"
+                yield case(label, _shape, coding, rule, shape, common=common)
+    yield case("vocabulary", _shape, "binary", "int8", (1, 151669, 128), common=True)
     for m in 1, 4, 48:
         yield case(f"outliers-{m}", _outliers, m)
         yield case(f"ties-{m}", _ties, m)
@@ -194,6 +197,7 @@ def cases() -> Iterator[Case]:
             yield case(f"magnitudes-{rule}-{m}", _magnitudes, rule, m)
             yield case(f"non_finite-{rule}-{m}", _non_finite, rule, m)
             for coding in "ternary", "binary", "q4_0", "q8_0":
-                yield case(f"{coding}-extremes-{rule}-{m}", _extremes, coding, rule, m, 32768)
+                common = m == 1 and (coding, rule) in COMMON
+                yield case(f"{coding}-extremes-{rule}-{m}", _extremes, coding, rule, m, 32768, common=common)
         for coding in "ternary_row", "binary_row":
             yield case(f"{coding}-largest_k-{rule}", _extremes, coding, rule, 2, MAX_COLUMNS)

@@ -154,10 +154,12 @@ def _look_ahead(device: str, rng: Rng) -> None:
 
 def cases() -> Iterator[Case]:
     for model in MODELS:
-        yield Case("model", f"{model}-one_sequence", partial(_one_sequence, model))
+        yield Case(
+            "model", f"{model}-one_sequence", partial(_one_sequence, model), model in ("ternary", "bitnet")
+        )
     for model in "ternary", "bitnet", "float":
-        yield Case("model", f"{model}-many_sequences", partial(_many_sequences, model))
+        yield Case("model", f"{model}-many_sequences", partial(_many_sequences, model), common=False)
     for model in "ternary", "bitnet":
-        yield Case("model", f"{model}-sampling", partial(_sampling, model))
-    yield Case("model", "long", _long)
+        yield Case("model", f"{model}-sampling", partial(_sampling, model), common=model == "ternary")
+    yield Case("model", "long", _long, common=False)
     yield Case("model", "look_ahead", _look_ahead)
