@@ -5,8 +5,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from tritwise.backends.webgpu import tuning
 from tritwise.backends.webgpu.array import WebGpuArray
-from tritwise.backends.webgpu.gpu import Buffer, Gpu
+from tritwise.backends.webgpu.gpu import Buffer, Gpu, round_up
 from tritwise.backends.webgpu.native import Dispatch
 from tritwise.backends.webgpu.rows import StepBuffers
 from tritwise.backends.webgpu.shaders import Shaders
@@ -15,9 +16,9 @@ from tritwise.errors import DeviceError
 from tritwise.plan import Attention
 from tritwise.step import PAGE_TOKENS, Step
 
-UNSPLIT_CONTEXT = 512  # a second dispatch to join splits costs about as much as reading this many positions
-SPLIT_POSITIONS = 128
-MAX_SPLITS = 64  # of all rows together
+UNSPLIT_CONTEXT = 256  # a second dispatch to join splits costs about as much as reading this many positions
+MAX_SPLITS = 32  # of all rows together
+PAGES_AT_ONCE = 8  # growing the cache rebinds it, which takes as long as several steps
 
 
 class Shape(NamedTuple):
@@ -38,10 +39,9 @@ class Schedule(NamedTuple):
     @classmethod
     def of(cls, step: Step, rows: int) -> "Schedule":
         context = max(segment.start + len(segment.tokens) for segment in step.segments)
-        splits = min(power_of_two(context // SPLIT_POSITIONS), MAX_SPLITS // power_of_two(rows))
-        return cls(
-            rows > 16 and rows > 4 * len(step.segments), max(splits, 1) if context > UNSPLIT_CONTEXT else 1
-        )
+        splits = min(power_of_two(context // PAGE_TOKENS), MAX_SPLITS // power_of_two(rows))
+        in_runs = rows > 16 and rows > 4 * len(step.segments)
+        return cls(in_runs, max(splits, 1) if context > UNSPLIT_CONTEXT else 1)
 
 
 class Bank(NamedTuple):
@@ -79,6 +79,7 @@ class AttentionLayer:
                 f"A cache of {pages * PAGE_TOKENS:,} tokens exceeds the {most * PAGE_TOKENS:,} that "
                 f"{self.gpu.adapter} can bind. Use a shorter context, or another device."
             )
+        pages = min(round_up(pages, PAGES_AT_ONCE), most)
         runs = [heads[first : first + most // pages] for first in heads[:: most // pages]]
         banks = [Bank(run, self.gpu.allocate(len(run) * pages * size)) for run in runs]
 
@@ -94,23 +95,15 @@ class AttentionLayer:
     def dispatches(self, qkv: WebGpuArray, out: WebGpuArray, schedule: Schedule) -> Iterator[Dispatch]:
         op, count, splits = self.op, len(qkv), schedule.splits
         sharing, quads = op.heads // op.kv_heads, op.head_dim // 4
-        most_queries = 8 if op.head_dim <= 128 else 4  # what 16 KiB of workgroup memory holds
-        heads = max(h for h in range(1, most_queries + 1) if sharing % h == 0)
-        rows = most_queries // heads if schedule.in_runs else 1
-        roomy = self.gpu.shared_limit >= 32 << 10 and not self.gpu.adapter.software
-        threads = 256 if roomy and rows == splits == 1 else 128
-        # One workgroup alone may store a head and then read it. Other rows would need it to have finished.
-        at_once = count == 1 and heads == sharing
+        tile = tuning.attention(self.gpu, sharing, op.head_dim, count, *schedule)
+        parts = min(power_of_two(tile.threads // quads + 1) // 2, tile.span, PAGE_TOKENS)
         result = out.buffer
         if splits > 1:
             result = self.shaders.scratch("partials", count * op.heads * splits * (quads + 1) * 16)
         for bank in self.banks:
-            if not at_once:
+            if count > 1:
                 yield self._dispatch(bank, qkv, None, 1, True, threads=64, heads=sharing, rows=1)
-            parts = power_of_two(threads // quads + 1) // 2
-            yield self._dispatch(
-                bank, qkv, result, splits, at_once, threads=threads, heads=heads, rows=rows, parts=parts
-            )
+            yield self._dispatch(bank, qkv, result, splits, count == 1, parts=parts, **tile._asdict())
         if splits > 1:
             operands = {"partials": result}, {"out": out.buffer}, {"splits": splits}
             yield self.shaders.dispatch("merge", count * op.heads, *operands, threads=256, quads=quads)

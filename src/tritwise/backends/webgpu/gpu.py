@@ -3,7 +3,7 @@
 import threading
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 import wgpu
@@ -13,7 +13,7 @@ from tritwise.backends.webgpu.adapter import Adapter
 from tritwise.backends.webgpu.native import Dispatch
 from tritwise.errors import DeviceError
 
-Buffer = wgpu.GPUBuffer
+Buffer: TypeAlias = wgpu.GPUBuffer
 Usage = wgpu.BufferUsage
 
 DEFAULT_LIMITS = {  # what every WebGPU device must offer

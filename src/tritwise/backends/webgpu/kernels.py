@@ -1,6 +1,7 @@
 """The five kernels as lists of dispatches. Public calls run them at once, and plans keep them."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -10,10 +11,10 @@ from tritwise.backends.webgpu.array import WebGpuArray
 from tritwise.backends.webgpu.matrix import GpuMatrix, Layout
 from tritwise.backends.webgpu.native import Dispatch
 from tritwise.backends.webgpu.pieces import SUMMED, by_rows, readable, row_count, split
+from tritwise.backends.webgpu.product import Product
 from tritwise.backends.webgpu.shaders import Operands, Shaders
 from tritwise.plan import Gate, Rule
 
-LONG_SUM = 1 << 14  # columns beyond which a GEMM sums in two levels; a GEMV's threads each take fewer
 PREPARED_BYTES = 64 << 20
 PREPARE_THREADS = 256
 
@@ -25,7 +26,7 @@ def norm(
 ) -> Iterator[Dispatch]:
     weight = yield from readable(shaders, weight, out, whole_rows=True)
     bias = yield from readable(shaders, bias, out, whole_rows=True)
-    threads, held = tuning.norm(shaders.gpu, x.shape[-1])
+    threads, held = tuning.norm(x.shape[-1])
     params = {"eps": min(eps, float(np.finfo(np.float32).max))}
 
     def run(rows: WebGpuArray, y: WebGpuArray) -> Iterator[Dispatch]:
@@ -62,15 +63,10 @@ def dense_linear(
         (out, [*lead, "n"]),
     )
     for rows, weights, offsets, y, resumed in split(shaders.gpu.binding_limit, *operands):
-        product = _Product(shaders, y, weights.shape[-2], accumulate or resumed, gate, weights.shape[:-2])
         reads = {"x": rows, "w": weights, "bias": None if resumed else offsets}
-        columns = rows.shape[-1]
-        if few or product.rows <= tuning.GEMV_ROWS:
-            tile = tuning.dense_gemv(shaders.gpu, product.outputs, columns)
-            ragged = columns % (4 * tile.ahead * tile.lanes) != 0
-            yield product.gemv("dense_gemv", tile, columns, reads, {}, ragged=ragged)
-        else:
-            yield product.float_gemm(columns, reads)
+        *batches, outputs, columns = weights.shape
+        product = Product(shaders, reads, y, outputs, columns, accumulate or resumed, gate, *batches)
+        yield product.dense_gemv() if few or product.rows <= tuning.GEMV_ROWS else product.float_gemm()
 
 
 def packed_linear(
@@ -94,7 +90,7 @@ def packed_linear(
         count = row_count(x)
         few, floats = count <= tuning.GEMV_ROWS, rule == "float"
         tiles = [tuning.packed_gemv(gpu, len(shard.rows), layout, rule, count) for shard in w.shards]
-        fused = count == 1 and _fused_bytes(layout, rule, tiles[0].threads) <= gpu.shared_limit
+        fused = count == 1 and _fused_bytes(layout, rule, max(tiles).threads) <= gpu.shared_limit
         block_units = 1 if few or not layout.paired else 2
         how = {"coding": layout, "rule": rule, "fused": fused, "planar": few, "block_units": block_units}
         inputs: Operands = {"x": x, "gain": gain[0] if gain else None}
@@ -109,28 +105,23 @@ def packed_linear(
             inputs = prepared
 
         for (rows, codes, scales), tile in zip(w.shards, tiles, strict=True):
-            product = _Product(shaders, outputs_of(y, rows, gate), len(rows), accumulate, gate)
             offsets = None if bias is None else bias[rows.start : rows.stop]
             reads = {**inputs, "codes": codes, "scales": scales, "bias": offsets}
+            part = outputs_of(y, rows, gate)
+            product = Product(shaders, reads, part, len(rows), layout.columns, accumulate, gate)
             if few:
-                yield product.gemv("packed_gemv", tile, layout.columns, reads, params if fused else {}, **how)
-            elif floats:
-                yield product.float_gemm(layout.columns, reads, layout)
+                yield product.packed_gemv(tile, params, **how)
             else:
-                # Short blocks and minimums need more workgroup memory than the largest tile leaves.
-                choices = tuning.INT8_TILES[layout.minimums or not layout.paired :]
-                yield product.gemm("int8_gemm", choices, layout.columns, reads, **how)
+                yield product.float_gemm(layout) if floats else product.int8_gemm(**how)
 
     yield from by_rows(shaders, run, x, out, max(min(PREPARED_BYTES, gpu.binding_limit) // row_bytes, 1))
 
 
 def normed(shaders: Shaders, x: WebGpuArray, gain: Gain | None) -> Any:
-    """Yields the dispatches of an RMS norm into scratch memory, and returns the result."""
+    """Yields the dispatches of an RMS norm of contiguous `x` into scratch memory, and returns the result."""
     if gain is None:
         return x
-    y = WebGpuArray(x.backend, shaders.scratch("normed", x.nbytes), 0, (x.size,), (4,), x.dtype).reshape(
-        x.shape
-    )
+    y = replace(x, buffer=shaders.scratch("normed", x.nbytes), offset=0)
     yield from norm(shaders, x, gain[0], None, gain[1], False, y)
     return y
 
@@ -143,66 +134,3 @@ def outputs_of(out: WebGpuArray, rows: range, gate: Gate | None) -> WebGpuArray:
 def _fused_bytes(layout: Layout, rule: Rule, threads: int) -> int:
     """Workgroup memory of a GEMV that prepares its own token: that, its lanes' sums and two reductions."""
     return (layout.chunks + 1) * (256 if rule == "float" else 96) + (16 + 4 + 4) * threads
-
-
-class _Product:
-    """One dispatch's share of a product: what `product.wgsl` needs, and how many tiles that makes."""
-
-    def __init__(
-        self,
-        shaders: Shaders,
-        out: WebGpuArray,
-        outputs: int,
-        accumulate: bool,
-        gate: Gate | None,
-        batch_shape: tuple[int, ...] = (),
-    ) -> None:
-        self.shaders, self.out, self.outputs = shaders, out, outputs
-        self.batches = batch_shape[0] if batch_shape else 1
-        self.rows = row_count(out) // self.batches
-        self.epilogue = {"accumulate": accumulate, "gate": gate, "single": row_count(out) == 1}
-
-    def gemv(
-        self,
-        template: str,
-        tile: tuple[int, int, int],
-        columns: int,
-        reads: Operands,
-        params: Any,
-        **how: Any,
-    ) -> Dispatch:
-        threads, lanes, ahead = tile
-        tokens = min(tuning.power_of_two(self.rows), tuning.GEMV_TOKENS)
-        how |= {"threads": threads, "lanes": lanes, "ahead": ahead, "tokens": tokens}
-        long = columns > lanes * LONG_SUM // 8
-        return self._dispatch(template, tokens, 4 * threads // lanes, reads, params, long=long, **how)
-
-    def gemm(
-        self, template: str, tiles: tuple[tuning.Gemm, ...], columns: int, reads: Operands, **how: Any
-    ) -> Dispatch:
-        long = columns > LONG_SUM  # takes twice the registers, which the largest tile has not got
-        tile = tuning.gemm(self.shaders.gpu, tiles[long:], self.rows, self.outputs, self.batches)
-        params = {"columns": columns}
-        return self._dispatch(
-            template, tile.rows, tile.outputs, reads, params, long=long, **tile._asdict(), **how
-        )
-
-    def float_gemm(self, columns: int, reads: dict[str, Any], coding: Layout | None = None) -> Dispatch:
-        transposed = tuple(name for name in ("x", "w") if name in reads and _runs_down(reads[name]))
-        reads |= {name: reads[name].T for name in transposed}
-        how = {"coding": coding, "transposed": transposed, "ragged": columns % 16 != 0}
-        return self.gemm("float_gemm", tuning.FLOAT_TILES, columns, reads, **how)
-
-    def _dispatch(
-        self, template: str, tile_rows: int, tile_outputs: int, reads: Operands, params: Any, **how: Any
-    ) -> Dispatch:
-        groups = self.batches * -(-self.rows // tile_rows) * -(-self.outputs // tile_outputs)
-        params = {"rows": self.rows, "outputs": self.outputs, **params}
-        return self.shaders.dispatch(
-            template, groups, reads, {"out": self.out}, params, **self.epilogue, **how
-        )
-
-
-def _runs_down(matrix: WebGpuArray) -> bool:
-    """Whether neighbours in memory lie in a column rather than in a row."""
-    return matrix.ndim == 2 and matrix.strides[0] == matrix.dtype.itemsize != matrix.strides[1]

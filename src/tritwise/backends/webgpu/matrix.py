@@ -1,12 +1,13 @@
 """Quantised matrices on the device.
 
 Rows go in fours, so that one vector load serves four outputs. Codes are 32-bit words
-[row quad, plane, chunk, 4 rows], where a chunk is 64 columns and a plane is one word of it: neighbouring
-threads take neighbouring chunks. Scales are [row quad, group, scale or minimum, 4 rows]. No bit moves
-within a word. A matrix that is too large for one binding is cut into shards of rows.
+[row quad, run, plane, chunk, 4 rows], where a chunk is 64 columns, a plane is one word of it, and a run
+is the chunks of a few neighbouring threads. Scales are [row quad, group, scale or minimum, 4 rows].
+No bit moves within a word. A matrix that is too large for one binding is cut into shards of rows.
 """
 
 from dataclasses import dataclass
+from math import gcd
 from typing import NamedTuple
 
 import numpy as np
@@ -16,6 +17,7 @@ from tritwise.backends.webgpu.gpu import Buffer, Gpu, round_up
 from tritwise.coded import CodedMatrix, Coding
 
 CHUNK = 64
+RUN = 8
 BAND_BYTES = 16 << 20  # repacked at a time
 
 
@@ -30,6 +32,7 @@ class Layout(NamedTuple):
     groups: int
     wide_scales: bool
     minimums: bool
+    run: int  # chunks whose words of one plane lie together
     spans: int  # parts of a chunk that may each have their own scale
 
     @classmethod
@@ -38,7 +41,7 @@ class Layout(NamedTuple):
         spans = 1 if coding.groups == 1 or size % 64 == 0 else 2 if size % 32 == 0 else 4
         wide = coding.scale_dtype == np.float32
         shape = columns, -(-columns // CHUNK), coding.bits, coding.zero, size, coding.groups
-        return cls(*shape, wide, coding.has_minimums, spans)
+        return cls(*shape, wide, coding.has_minimums, gcd(shape[1], RUN), spans)
 
     @property
     def paired(self) -> bool:
@@ -91,8 +94,10 @@ def unpack(gpu: Gpu, matrix: GpuMatrix) -> CodedMatrix:
     factors = np.empty((1 + layout.minimums, coding.shape[0], layout.groups), coding.scale_dtype)
     for rows, code_buffer, scale_buffer in matrix.shards:
         padded, place = round_up(len(rows), 4), slice(rows.start, rows.stop)
-        words = gpu.download(code_buffer).view(np.uint32).reshape(-1, 2 * layout.bits, layout.chunks, 4)
-        plain = np.ascontiguousarray(words.transpose(0, 3, 2, 1)).reshape(padded, -1).view(np.uint8)
+        words = (
+            gpu.download(code_buffer).view(np.uint32).reshape(padded // 4, -1, 2 * layout.bits, layout.run, 4)
+        )
+        plain = np.ascontiguousarray(words.transpose(0, 4, 1, 3, 2)).reshape(padded, -1).view(np.uint8)
         codes[place] = plain[: len(rows), : coding.row_bytes]
         stored = gpu.download(scale_buffer, 0, padded * layout.scale_bytes).view(coding.scale_dtype)
         stored = stored.reshape(-1, layout.groups, len(factors), 4).transpose(2, 0, 3, 1)
@@ -107,8 +112,8 @@ def _interleave_codes(band: CodedMatrix, layout: Layout) -> np.ndarray:
     count, width = band.codes.shape
     padded = np.zeros((round_up(count, 4), layout.code_bytes), np.uint8)
     padded[:count, :width] = band.codes
-    words = padded.view(np.uint32).reshape(-1, 4, layout.chunks, 2 * layout.bits)
-    return _rows_last(words.transpose(0, 1, 3, 2))
+    words = padded.view(np.uint32).reshape(len(padded) // 4, 4, -1, layout.run, 2 * layout.bits)
+    return _rows_last(words.swapaxes(-1, -2))
 
 
 def _interleave_scales(band: CodedMatrix) -> np.ndarray:

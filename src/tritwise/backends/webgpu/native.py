@@ -13,6 +13,7 @@ from wgpu.backends.wgpu_native import _api
 from wgpu.backends.wgpu_native._ffi import ffi, lib
 
 checked: Any = _api.libf  # the same functions as `lib`, raising wgpu.GPUError
+CHECKS = 1  # WGPUShaderRuntimeChecks_BoundsChecks, and no others
 
 
 class Dispatch(NamedTuple):
@@ -30,8 +31,7 @@ def shader_module(device: Any, label: str, code: str) -> Any:
     descriptor = _api.new_struct_p(
         "WGPUShaderModuleDescriptor *", nextInChain=chain, label=_api.to_c_string_view(label)
     )
-    bounds_checks = 1
-    handle = checked.wgpuDeviceCreateShaderModuleTrusted(device._internal, descriptor, bounds_checks)
+    handle = checked.wgpuDeviceCreateShaderModuleTrusted(device._internal, descriptor, CHECKS)
     return _api.GPUShaderModule(label, handle, device)
 
 

@@ -1,21 +1,26 @@
-"""Which kernel and tile to use for a shape. The numbers were measured on an H100, through Vulkan."""
+"""Which kernel and tile to use for a shape. The numbers were measured on an H100, through Vulkan.
 
+A software adapter gets the smallest tiles, since it spends most of its time compiling.
+"""
+
+from collections.abc import Mapping
 from typing import NamedTuple
 
 from tritwise.backends.webgpu.gpu import Gpu
 from tritwise.backends.webgpu.matrix import Layout
 
-GEMV_ROWS = 16  # with more tokens than this, a product is a GEMM
+GEMV_ROWS = 32  # with more tokens than this, a product is a GEMM
 GEMV_TOKENS = 4  # share one pass over the weights
-BUSY_GROUPS = 128  # workgroups that keep a large GPU busy
+CORES = 132  # workgroups that a large GPU runs side by side
 
 
 class Gemv(NamedTuple):
-    """See `gemv.wgsl`."""
+    """See `gemv.wgsl` and the two kernels that extend it."""
 
     threads: int
     lanes: int
-    ahead: int
+    batch: int
+    ahead: int = 1
 
 
 class Gemm(NamedTuple):
@@ -35,8 +40,19 @@ class Gemm(NamedTuple):
         return 4 * self.across * self.quads
 
 
-FLOAT_TILES = Gemm(256, 16, 2, 8), Gemm(128, 16, 1, 8), Gemm(64, 8, 1, 4)  # largest first
-INT8_TILES = Gemm(128, 16, 2, 8), Gemm(128, 16, 1, 8), Gemm(64, 8, 1, 4)
+class Attend(NamedTuple):
+    """See `attention.wgsl`."""
+
+    threads: int
+    span: int
+    heads: int
+    rows: int
+
+
+# Each tile, and its time for a multiplication relative to the best.
+SMALL_TILE = Gemm(64, 8, 1, 4)
+FLOAT_TILES = {Gemm(256, 16, 2, 8): 1.0, Gemm(128, 8, 2, 8): 1.02, Gemm(128, 16, 1, 8): 1.2, SMALL_TILE: 1.55}
+INT8_TILES = {Gemm(128, 32, 1, 16): 1.0, Gemm(128, 16, 1, 8): 1.09, SMALL_TILE: 1.25}
 
 
 def power_of_two(least: int) -> int:
@@ -44,35 +60,61 @@ def power_of_two(least: int) -> int:
 
 
 def packed_gemv(gpu: Gpu, outputs: int, layout: Layout, rule: str, tokens: int) -> Gemv:
+    chunks = layout.chunks
     if gpu.adapter.software:
-        return Gemv(64, min(power_of_two(layout.chunks), 8 if layout.chunks < 1024 else 64), 1)
-    threads = 256
-    lanes = max(power_of_two(4 * threads * BUSY_GROUPS // outputs), 8)
-    lanes = min(lanes, power_of_two(layout.chunks), threads)
-    turns = -(-layout.chunks // lanes)
-    return Gemv(threads, lanes, min(turns, 2 if layout.bits <= 2 and tokens == 1 else 1))
+        return Gemv(64, min(power_of_two(chunks), 8 if chunks < 1024 else 64), 1)
+    # Every workgroup prepares a lone token for itself, so a long one is best left to one on each core.
+    long = tokens == 1 and chunks > 64 and _roomy(gpu) and gpu.thread_limit >= 512
+    threads, groups = (512, CORES) if long else (256, 3 * CORES)
+    lanes = max(power_of_two(4 * threads * groups // outputs + 1) // 2, min(8 * layout.bits, 32))
+    lanes = min(lanes, power_of_two(chunks), threads)
+    rounds = -(-chunks // lanes)
+    light = tokens == 1 and layout.bits <= 2 and rule != "float"
+    ahead = min(rounds, 2) if long and light else 1
+    return Gemv(threads, lanes, rounds if light and rounds <= 8 else ahead, ahead)
 
 
-def dense_gemv(gpu: Gpu, outputs: int, columns: int) -> Gemv:
+def dense_gemv(gpu: Gpu, columns: int) -> Gemv:
     """The number of tokens has no say, so that it cannot change the order of a sum."""
     if gpu.adapter.software:
         return Gemv(64, 8 if columns < 65536 else 64, 1)
-    lanes = 32 if outputs >= 16384 else 128
-    return Gemv(128, min(lanes, power_of_two(columns // 16)), 4)
+    return Gemv(128, min(power_of_two(columns // 32), 128), 2)
 
 
-def gemm(gpu: Gpu, tiles: tuple[Gemm, ...], rows: int, outputs: int, batches: int = 1) -> Gemm:
-    """The largest tile that the tokens fill and that still gives enough workgroups."""
-    for tile in () if gpu.adapter.software else tiles:
+def gemm(gpu: Gpu, tiles: Mapping[Gemm, float], rows: int, outputs: int, batches: int, lean: bool) -> Gemm:
+    """The tile with which the busiest core finishes first. A `lean` kernel has no room for large ones."""
+
+    def time(tile: Gemm) -> float:
         groups = batches * -(-rows // tile.rows) * -(-outputs // tile.outputs)
-        if groups >= 2 * BUSY_GROUPS and rows > tile.rows // 2:
-            return tile
-    return tiles[-1]
+        return -(-groups // CORES) * tile.rows * tile.outputs * tiles[tile]
+
+    if gpu.adapter.software:
+        return SMALL_TILE
+    return min((tile for tile in tiles if not lean or tile.quads * tile.tokens <= 8), key=time)
 
 
-def norm(gpu: Gpu, columns: int) -> tuple[int, int]:
+def norm(columns: int) -> tuple[int, int]:
     """Threads to a row, and the quads that each holds: 0 if there are too many."""
     quads = -(-columns // 4)
     threads = min(max(power_of_two(quads // 4), 32), 256)
     held = -(-quads // threads)
     return threads, held if held <= 8 else 0
+
+
+def attention(gpu: Gpu, sharing: int, head_dim: int, rows: int, in_runs: bool, splits: int) -> Attend:
+    """`sharing` query heads read each key head."""
+    wide = 1 + (head_dim > 128)
+    most_queries = 8 // wide  # what 16 KiB of workgroup memory holds
+    heads = max(h for h in range(1, most_queries + 1) if sharing % h == 0)
+    run = most_queries // heads if in_runs else 1
+    if gpu.adapter.software:
+        return Attend(64, 16 // wide, heads, run)
+    if in_runs:
+        return Attend(128, 32, heads, run)
+    if rows == splits == 1:
+        return Attend(256, 128 // wide, 1, 1)
+    return Attend(256 if _roomy(gpu) else 128, 64 // wide, heads, 1)
+
+
+def _roomy(gpu: Gpu) -> bool:
+    return gpu.shared_limit >= 32 << 10

@@ -1,10 +1,10 @@
-{# Few tokens on dense weights. In a turn a thread takes `ahead` blocks of 4 x 4 weights.
+{# Few tokens on dense weights. In a turn a thread takes `batch` blocks of 4 x 4 weights.
 
    Every sum is one chain of fma() in the order of K, whatever the strides and the number of tokens. #}
 # extends "gemv.wgsl"
 
 # block start
-    let turns = (params.x_lengths.w - 1u) / ({{ 4 * ahead }}u * LANES) + 1u;
+    let turns = (params.x_lengths.w - 1u) / ({{ 4 * batch }}u * LANES) + 1u;
 #   for i in range(4)
     let w{{ i }} = w_row(tile.weight_row + min(4u * quad + {{ i }}u, params.outputs - 1u));
 #   endfor
@@ -15,12 +15,12 @@
 # endblock
 
 # block turn
-#   for a in range(ahead)
-        let at{{ a }} = (turn * {{ ahead }}u + {{ a }}u) * LANES + lane;
+#   for a in range(batch)
+        let at{{ a }} = (turn * {{ batch }}u + {{ a }}u) * LANES + lane;
         let block{{ a }} = transpose(mat4x4(
             {% for i in range(4) %}w_{{ "load" if ragged else "peek" }}(w{{ i }}, at{{ a }}), {% endfor %}));
 #   endfor
-#   for a in range(ahead)
+#   for a in range(batch)
 #     for t in range(tokens)
         {
             let v = x_{{ "load" if ragged else "peek" }}(x{{ t }}, at{{ a }});

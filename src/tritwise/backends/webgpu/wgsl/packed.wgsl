@@ -9,6 +9,7 @@ const PLANES = 2u * BITS;
 const GROUP_SIZE = {{ coding.group_size }}u;
 const GROUPS = {{ coding.groups }}u;
 const CHUNKS = {{ coding.chunks }}u;
+const RUN = {{ coding.run }}u;
 const ZERO = {{ coding.zero }}.0;
 const STRIDE = {{ 2 if coding.bits == 1 else 1 }}.0;
 const FIELD_ZERO = {{ coding.zero - 128 if coding.bits == 8 else coding.zero }};
@@ -25,7 +26,7 @@ struct Group {
 fn plane_of(column: u32) -> u32 { return column % 64u * BITS / 32u; }
 
 fn word_at(quad: u32, chunk: u32, plane: u32) -> vec4<u32> {
-    return codes[(quad * PLANES + plane) * CHUNKS + chunk];
+    return codes[(quad * CHUNKS + chunk / RUN * RUN) * PLANES + chunk % RUN + plane * RUN];
 }
 
 fn group_at(quad: u32, column: u32) -> Group {
