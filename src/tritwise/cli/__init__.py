@@ -15,7 +15,7 @@ from tritwise.cli.output import print_error
 from tritwise.cli.perplexity import perplexity
 from tritwise.cli.run import run
 from tritwise.errors import TritwiseError
-from tritwise.progress import showing_compilation
+from tritwise.progress import show_compilation
 
 app = typer.Typer(
     add_completion=False,
@@ -44,9 +44,9 @@ def _options(
 def main() -> None:
     if isinstance(sys.stdout, io.TextIOWrapper):  # a model may write what the terminal cannot show
         sys.stdout.reconfigure(errors="replace")
+    show_compilation()
     try:
-        with showing_compilation():
-            app(prog_name="tritwise")
+        app(prog_name="tritwise")
     except (TritwiseError, OSError, MemoryError) as error:
         print_error(error)
         sys.exit(1)

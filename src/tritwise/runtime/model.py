@@ -15,7 +15,7 @@ from tritwise.checkpoints.checkpoint import Checkpoint
 from tritwise.errors import ArgumentError, DeviceError, DTypeError, ModelError
 from tritwise.models.decoder import record
 from tritwise.plan import Plan, Rule
-from tritwise.progress import showing_compilation
+from tritwise.progress import show_compilation
 from tritwise.runtime.engine import Engine
 from tritwise.runtime.options import Options, is_bonsai, recommended_options
 from tritwise.runtime.request import Request
@@ -81,8 +81,8 @@ class Model:
         self.device = backend.name
         plan = record(checkpoint, activations)
         _check_memory(checkpoint, plan, backend)
-        with showing_compilation():
-            self.engine = Engine(backend.compile(plan), plan)
+        show_compilation()
+        self.engine = Engine(backend.compile(plan), plan)
 
     def __repr__(self) -> str:
         return f"<Model {self.checkpoint.path.name!r}, {self.config.family}, on {self.device}>"
