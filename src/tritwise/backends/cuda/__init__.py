@@ -78,6 +78,7 @@ def _missing_build_tools() -> str | None:
             f"Triton needs a C compiler, and {' or '.join(compilers)} was not found. "
             f"Install one (apt install gcc), or name one in the variable CC."
         )
-    if not Path(sysconfig.get_path("include"), "Python.h").exists():
+    scheme = sysconfig.get_default_scheme().replace("posix_local", "posix_prefix")  # as Triton looks
+    if not Path(sysconfig.get_path("include", scheme), "Python.h").exists():
         return "Triton needs Python's C headers, and Python.h was not found (apt install python3-dev)."
     return None

@@ -1,0 +1,96 @@
+"""The back end's public face: it brings arrays into the shapes that the kernels take."""
+
+from collections.abc import Callable
+
+import numpy as np
+import torch
+import triton
+
+from tritwise.arrays import to_host
+from tritwise.backends.base import Backend, Program
+from tritwise.backends.cuda import weights
+from tritwise.backends.cuda.dense import dense_product
+from tritwise.backends.cuda.gpu import Gpu
+from tritwise.backends.cuda.matmul import matmul
+from tritwise.backends.cuda.norm import norm
+from tritwise.backends.cuda.operands import Source, Target
+from tritwise.backends.cuda.packed import packed_product
+from tritwise.backends.cuda.program import CudaProgram
+from tritwise.backends.cuda.weights import CudaPacked
+from tritwise.backends.strides import collapse
+from tritwise.coded import CodedMatrix
+from tritwise.plan import Plan, Rule
+
+Tensor = torch.Tensor
+
+
+class CudaBackend(Backend):
+    def __init__(self, name: str, gpu: Gpu) -> None:
+        self.name, self.gpu = name, gpu
+
+    def describe(self) -> str:
+        card = torch.cuda.get_device_properties(self.gpu.device)
+        overlap = ", dependent launch" if self.gpu.hopper else ""
+        return f"{card.name}, sm_{card.major}{card.minor}, Triton {triton.__version__}{overlap}"
+
+    def free_memory(self) -> int:
+        device = self.gpu.device
+        cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
+        return torch.cuda.mem_get_info(device)[0] + cached
+
+    def upload(self, array: np.ndarray) -> Tensor:
+        with self.gpu.room_for(f"an array of {array.nbytes:,} bytes"):
+            return self.gpu.upload(array)
+
+    def download(self, array: Tensor) -> np.ndarray:
+        return to_host(array)
+
+    def empty(self, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
+        return self.gpu.empty(*shape, dtype=dtype)
+
+    def synchronize(self) -> None:
+        self.gpu.synchronize()
+
+    def pack(self, matrix: CodedMatrix) -> CudaPacked:
+        with self.gpu.room_for(f"a matrix of shape {list(matrix.shape)}"):
+            return weights.pack(self.gpu, matrix)
+
+    def unpack(self, packed: CudaPacked) -> CodedMatrix:
+        return weights.unpack(packed)
+
+    def packed_linear(self, x: Tensor, w: CudaPacked, bias: Tensor | None, rule: Rule, out: Tensor) -> None:
+        _by_rows(x, out, lambda x, y: packed_product(self.gpu, Source.of(x), w, rule, Target.of(y, bias)))
+
+    def dense_linear(self, x: Tensor, w: Tensor, bias: Tensor | None, out: Tensor) -> None:
+        def product(x: Tensor, y: Tensor) -> None:
+            dense_product(self.gpu, Source.of(x), w, Target.of(y, bias))
+
+        if w.ndim == 3:
+            product(x, out)
+        else:
+            _by_rows(x, out, product)
+
+    def matmul(self, a: Tensor, b: Tensor, out: Tensor, accumulate: bool) -> None:
+        matmul(self.gpu, a, b, out, accumulate)
+
+    def norm(
+        self, x: Tensor, weight: Tensor | None, bias: Tensor | None, eps: float, center: bool, out: Tensor
+    ) -> None:
+        norm(self.gpu, x, weight, bias, eps, center, out)
+
+    def compile(self, plan: Plan) -> Program:
+        with self.gpu.room_for("this model"):
+            return CudaProgram(self.gpu, plan)
+
+
+def _by_rows(x: Tensor, out: Tensor, product: Callable[[Tensor, Tensor], None]) -> None:
+    """Run a product on x [..., K] and out [..., N] as matrices: views, wherever rows are evenly spaced."""
+    if x.ndim == 2:
+        product(x, out)
+        return
+    rows, n = x.reshape(-1, x.shape[-1]), out.shape[-1]
+    if out.is_contiguous() or len(collapse(out.shape[:-1], out.stride())) == 1:
+        product(rows, out.view(-1, n))
+    else:
+        product(rows, y := out.new_empty(len(rows), n))
+        out.copy_(y.view(out.shape))

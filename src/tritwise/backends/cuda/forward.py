@@ -1,0 +1,129 @@
+"""A plan's weights and cache on the GPU, and the launches of one pass over its ops.
+
+A `Prepare` launches nothing: the product that reads it norms and rounds its input. So a layer of the
+usual decoder is five launches when decoding, each of which loads its weights while the one before runs.
+"""
+
+from functools import cache
+
+import numpy as np
+import torch
+
+from tritwise.backends.cuda import message, weights
+from tritwise.backends.cuda.attention import Heads, Layer, Turning, attend_decoding, attend_prompts
+from tritwise.backends.cuda.cache import PagedCache
+from tritwise.backends.cuda.dense import dense_product
+from tritwise.backends.cuda.embed import embed
+from tritwise.backends.cuda.gpu import Gpu
+from tritwise.backends.cuda.message import Shape
+from tritwise.backends.cuda.operands import Epilogue, Source, Target
+from tritwise.backends.cuda.packed import packed_product
+from tritwise.backends.cuda.sampling import sample
+from tritwise.backends.cuda.weights import CudaPacked
+from tritwise.coded import CodedMatrix
+from tritwise.plan import Attention, Embed, Linear, Norm, Op, Plan, Prepare, Select, Weight, inputs
+from tritwise.step import MAX_OUTPUTS, MAX_ROWS, MAX_SLOTS, PAGE_TOKENS
+
+Values = dict[Op, torch.Tensor]
+
+
+class Forward:
+    def __init__(self, gpu: Gpu, plan: Plan) -> None:
+        self.gpu, self.head = gpu, plan.logits
+        self.ops = [op for op in plan.ops[:-1] if not isinstance(op, Prepare)]
+        self.last_reader = {value: op for op in self.ops for value in _reads(op)}
+        self.cache = PagedCache(gpu, plan.cache_bytes_per_token)
+        self.weights: dict[Weight, CudaPacked | torch.Tensor] = {}
+        self.norms: dict[Norm | None, tuple[torch.Tensor | None, float | None]] = {None: (None, None)}
+        self.layers: dict[Attention, tuple[Heads, Layer]] = {}
+        self._load()
+
+        heads = [shape for shape, _ in self.layers.values()]
+        self.tile_tokens = min((each.tile_rows // each.group for each in heads), default=MAX_ROWS)
+        self.counters = gpu.zeros(MAX_SLOTS, max((each.kv_heads for each in heads), default=0), dtype=torch.int32)
+        self.words = gpu.zeros(message.capacity(plan.context, self.head.width), dtype=torch.int64)
+        self.sampled = gpu.zeros(MAX_SLOTS, dtype=torch.int32)
+        self.logits = gpu.empty(MAX_OUTPUTS, self.head.width)
+        self.results = gpu.zeros(MAX_OUTPUTS, 2, dtype=torch.int32)
+
+    def _load(self) -> None:
+        frequencies, start = cache(lambda rope: self._vector(rope.frequencies)), 0
+        for op in self.ops:
+            match op:
+                case Embed():
+                    self._load_weight(op.table)
+                case Linear():
+                    self._load_weight(op.weight)
+                    self._load_norm(op.x.norm)
+                case Attention():
+                    rotation = frequencies(op.rope), float(op.rope.magnitude)
+                    queries, keys = (Turning(*self._load_norm(norm), *rotation) for norm in (op.q_norm, op.k_norm))
+                    self.layers[op] = Heads.of(op), Layer(queries, keys, self.cache.origin, start)
+                    start += 2 * op.kv_heads * PAGE_TOKENS * op.head_dim
+
+    def _load_weight(self, weight: Weight) -> None:
+        if weight not in self.weights:
+            matrix = weight.read()
+            coded = isinstance(matrix, CodedMatrix)
+            self.weights[weight] = weights.pack(self.gpu, matrix) if coded else self.gpu.upload(matrix)
+
+    def _load_norm(self, norm: Norm | None) -> tuple[torch.Tensor | None, float | None]:
+        if norm is not None and norm not in self.norms:
+            self.norms[norm] = self._vector(norm.gain), float(norm.eps)
+        return self.norms[norm]
+
+    def _vector(self, values: np.ndarray) -> torch.Tensor:
+        return self.gpu.upload(values.astype(np.float32))
+
+    def launch(self, shape: Shape) -> None:
+        """Run the step whose message is in `words`. What is launched depends on nothing but `shape`."""
+        outputs_start, tiles_start, tail_start = shape.starts
+        outputs = self.words[outputs_start:tiles_start].view(-1, message.OUTPUT_WORDS.value)
+        tiles = self.words[tiles_start:tail_start]
+        values: Values = {}
+        for op in self.ops:
+            if isinstance(op, Embed):
+                values[op] = self.gpu.empty(shape.rows, op.width)
+                embed(self.gpu, self.weights[op.table], self.words, self.sampled, values[op])
+            elif isinstance(op, Select):
+                x = values[op.x]
+                values[op] = x.index_select(0, outputs[:, message.ROW.value]) if shape.selects else x
+            elif isinstance(op, Attention):
+                values[op] = self._attend(op, values[op.qkv], tiles)
+            elif isinstance(op, Linear):
+                values[op] = self._multiply(op, values)
+            for value in _reads(op):
+                if self.last_reader[value] is op:
+                    values.pop(value, None)
+        if shape.samples:
+            sample(self.gpu, values[self.head], self.words, outputs, self.sampled, self.results)
+
+    def _attend(self, op: Attention, qkv: torch.Tensor, tiles: torch.Tensor) -> torch.Tensor:
+        out = self.gpu.empty(len(qkv), op.width)
+        if len(tiles):
+            attend_prompts(self.gpu, *self.layers[op], self.words, tiles, qkv, out)
+        else:
+            attend_decoding(self.gpu, *self.layers[op], self.words, self.counters, qkv, out)
+        return out
+
+    def _multiply(self, op: Linear, values: Values) -> torch.Tensor:
+        x, w = values[op.x.x], self.weights[op.weight]
+        y = self.logits[: len(x)] if op is self.head else self.gpu.empty(len(x), op.width)
+        epilogue: Epilogue = op.gate or "store"
+        if op.residual is not None:
+            epilogue, residual = "add", values[op.residual]
+            needed = (v for v in values if v is op.x.x or self.last_reader.get(v, op) is not op)
+            shared = op is self.head or any(values[value] is residual for value in needed)
+            y = y.copy_(residual) if shared else residual
+        if not len(x):
+            return y
+        source, target = Source.of(x, *self.norms[op.x.norm]), Target.of(y)
+        if isinstance(w, CudaPacked):
+            packed_product(self.gpu, source, w, op.x.rule, target, epilogue)
+        else:
+            dense_product(self.gpu, source, w, target, epilogue)
+        return y
+
+
+def _reads(op: Op) -> list[Op]:
+    return [value.x if isinstance(value, Prepare) else value for value in inputs(op)]

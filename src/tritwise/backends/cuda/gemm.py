@@ -1,0 +1,170 @@
+"""Quantised weights times many rows, on the tensor cores: y[M, N] = x[M, K] @ w[N, K].T.
+
+Operands  The weights are the left operand, unpacked in registers; x comes from `rounding.round_rows`.
+Scaling   "weights": float16 scales are multiplied into the unpacked levels, which is exact for 1 and 2 bits.
+          "blocks": each block's exact levels give a sum of their own, which is scaled and added in float32.
+          "rows": one scale for the whole row is applied at the end.
+Splits    With few tiles, several programs share a tile's K. The last to arrive adds up their parts in a
+          fixed order, so results do not vary from run to run.
+Overflow  A block has at most 128 columns, so its sum of integers is below 128 * 255 * 127 < 2**24.
+          Whole rows are summed in int32 only for codes of 1 or 2 bits, within `base.MAX_COLUMNS`.
+"""
+
+import torch
+import triton
+import triton.language as tl
+
+from tritwise.backends.cuda import ptx
+from tritwise.backends.cuda.gpu import Gpu, ceil_div, constants
+from tritwise.backends.cuda.operands import Epilogue, Source, Target, arrives_last, finish, offset
+from tritwise.backends.cuda.rounding import round_rows
+from tritwise.backends.cuda.tiles import MatrixTile
+from tritwise.backends.cuda.weights import CudaPacked, prefetch_rows
+from tritwise.plan import Rule
+
+
+@triton.jit
+def _joined(parts: tl.tuple) -> tl.tensor:
+    """2**n tensors as one with n more axes of length 2, which read as the index among them."""
+    if len(parts) == 1:
+        whole = parts[0]
+    else:
+        pairs = ()
+        for i in tl.static_range(len(parts) // 2):
+            pairs += (tl.join(parts[i], parts[i + len(parts) // 2]),)
+        whole = _joined(pairs)
+    return whole
+
+
+@triton.jit
+def _unpack(
+    words: tl.tensor, scale: tl.tensor, FIRST: tl.constexpr, FIELDS: tl.constexpr, TYPE: tl.constexpr, W: tl.constexpr
+) -> tl.tensor:
+    """Some fields of chunks as levels [BLOCK_N, chunks * FIELDS * 16], times `scale` unless that is None.
+
+    `words` is [BLOCK_N, chunks, 4], or for int8 levels the same as bytes.
+    """
+    BLOCK_N: tl.constexpr = words.shape[0]
+    CHUNKS: tl.constexpr = words.shape[1]
+    parts = ()
+    for field in tl.static_range(FIRST, FIRST + FIELDS):
+        if TYPE == tl.int8:
+            parts += (ptx.signed_levels(words, field, W),)
+        else:
+            codes = (words >> W.bits * field & ((1 << W.bits) - 1) * 0x01010101) * W.stride
+            parts += ptx.byte_pair(codes, 0, W.zero, scale) + ptx.byte_pair(codes, 1, W.zero, scale)
+    if TYPE == tl.int8:
+        levels = tl.permute(tl.reshape(_joined(parts), (BLOCK_N, CHUNKS, 16, FIELDS)), (0, 1, 3, 2))
+    else:  # from word, field, pair, byte
+        levels = tl.permute(tl.reshape(_joined(parts), (BLOCK_N, CHUNKS, 4, FIELDS, 2, 2)), (0, 1, 3, 4, 2, 5))
+    return tl.reshape(levels, (BLOCK_N, CHUNKS * FIELDS * 16)).to(TYPE)
+
+
+@triton.jit
+def _add_block(
+    sums: tl.tensor,
+    w: tl.tuple,
+    n: tl.tensor,
+    block: tl.tensor,
+    x: tl.tensor,
+    limb_stride: tl.tensor,
+    W: tl.constexpr,
+    T: tl.constexpr,
+) -> tl.tensor:
+    """Add a block of columns of the rows `n` [BLOCK_N, 1]. `x` [1, BLOCK_M] points at the rows' starts."""
+    TYPE: tl.constexpr = x.dtype.element_ty
+    CHUNKS: tl.constexpr = T.block_k // (16 * W.fields)
+    FIELDS: tl.constexpr = W.fields // T.pieces
+    UNITS: tl.constexpr = 16 if TYPE == tl.int8 else 4
+    codes = w.codes.to(tl.pointer_type(tl.uint8 if TYPE == tl.int8 else tl.uint32))
+    words = tl.load(codes + (n * W.chunks + block * CHUNKS) * UNITS + tl.arange(0, UNITS * CHUNKS)[None, :])
+    words = tl.reshape(words, (T.block_n, CHUNKS, UNITS))
+    for piece in tl.static_range(T.pieces):
+        start = block * T.block_k + piece * 16 * FIELDS
+        at = x + (start + tl.arange(0, T.block_k // T.pieces))[:, None]
+        group = n * W.groups
+        if W.group:
+            group += start // W.group
+        if T.scaling == "weights":
+            scale = tl.load(w.scales + group + tl.arange(0, T.groups)[None, :])
+            scale = tl.broadcast_to(scale[:, :, None], (T.block_n, T.groups, 4 * CHUNKS // T.groups))
+            scale = tl.reshape(scale, (T.block_n, CHUNKS, 4))
+            sums = tl.dot(_unpack(words, scale, piece * FIELDS, FIELDS, TYPE, W), tl.load(at), sums)
+        elif T.scaling == "rows":
+            sums = tl.dot(_unpack(words, None, 0, FIELDS, TYPE, W), tl.load(at), sums, out_dtype=sums.dtype)
+        else:
+            scale = ptx.load_constant(w.scales + group).to(tl.float32)
+            levels = _unpack(words, None, piece * FIELDS, FIELDS, TYPE, W)
+            part = tl.zeros(sums.shape, tl.int32 if TYPE == tl.int8 else tl.float32)
+            total = tl.zeros((1, T.block_m), tl.float32)
+            for limb in tl.static_range(2 if TYPE == tl.bfloat16 else 0, -1, -1):  # the smallest first
+                values = tl.load(at + limb * limb_stride)
+                part = tl.dot(levels, values, part, out_dtype=part.dtype)
+                if w.minimums is not None:
+                    total += tl.sum(values.to(tl.float32), 0, keep_dims=True)
+            sums += part.to(tl.float32) * scale
+            if w.minimums is not None:
+                sums -= total * ptx.load_constant(w.minimums + group).to(tl.float32)
+    return sums
+
+
+@triton.jit(do_not_specialize=["m_count"])
+def gemm_kernel(
+    w: tl.tuple,
+    rounded: tl.tensor,
+    factors: tl.tensor,
+    target: tl.tuple,
+    parts: tl.tensor,
+    counters: tl.tensor,
+    n_count: tl.tensor,
+    m_count: tl.tensor,
+    EPILOGUE: tl.constexpr,
+    W: tl.constexpr,
+    T: tl.constexpr,
+    HOPPER: tl.constexpr,
+) -> None:
+    ptx.release(HOPPER)
+    PADDED: tl.constexpr = T.splits * T.blocks * T.block_k
+    tile, split, m_tiles = tl.program_id(0), tl.program_id(1), tl.cdiv(m_count, T.block_m)
+    first_n, first_m = tile // m_tiles * T.block_n, tile % m_tiles * T.block_m
+    n = tl.minimum(first_n + tl.arange(0, T.block_n), n_count - 1)[:, None].to(tl.int64)
+    m = first_m + tl.arange(0, T.block_m)[None, :]
+    if T.prefetch:
+        rows = tl.where((first_m == 0) & (split == 0), tl.minimum(n_count - first_n, T.block_n), 0)
+        prefetch_rows(w, first_n, rows, W, HOPPER)
+    ptx.wait(HOPPER)
+
+    x, limb_stride = rounded + offset(m, PADDED), offset(m_tiles * T.block_m, PADDED)
+    INTEGERS: tl.constexpr = T.scaling == "rows" and rounded.dtype.element_ty == tl.int8
+    sums = tl.zeros((T.block_n, T.block_m), tl.int32 if INTEGERS else tl.float32)
+    for block in range(T.blocks):  # were the count not a constant, ptxas would wait after every wgmma
+        sums = _add_block(sums, w, n, split * T.blocks + block, x, limb_stride, W, T)
+
+    if T.splits > 1:
+        SIZE: tl.constexpr = T.block_n * T.block_m
+        inside = tl.arange(0, T.block_n)[:, None] * T.block_m + tl.arange(0, T.block_m)[None, :]
+        at = parts.to(tl.pointer_type(sums.dtype)) + offset(tile, T.splits * SIZE) + inside
+        tl.store(at + split * SIZE, sums)
+        if not arrives_last(counters + tile, T.splits):
+            return
+        sums = tl.load(at, cache_modifier=".cg")
+        for other in tl.static_range(1, T.splits):
+            sums += tl.load(at + other * SIZE, cache_modifier=".cg")
+    y = sums.to(tl.float32) * tl.load(factors + m)
+    if T.scaling == "rows":
+        y *= tl.load(w.scales + n).to(tl.float32)
+    finish(y, target, 0, first_n, first_m, n_count, m_count, EPILOGUE)
+
+
+def gemm(
+    gpu: Gpu, source: Source, w: CudaPacked, rule: Rule, target: Target, epilogue: Epilogue, tile: MatrixTile
+) -> None:
+    m, n = source.x.shape[0], w.shape[0]
+    m_tiles = ceil_div(m, tile.block_m)
+    tiles = ceil_div(n, tile.block_n) * m_tiles
+    padded = m_tiles * tile.block_m, tile.splits * tile.blocks * tile.block_k
+    shared = tiles if tile.splits > 1 else 0
+    rounded, factors, counters = round_rows(gpu, source, rule, getattr(torch, tile.operand), padded, shared)
+    parts = gpu.empty(shared, tile.splits, tile.block_n, tile.block_m) if shared else None
+    arguments = w.arrays, rounded, factors, target, parts, counters, n, m, epilogue, constants(w.layout), constants(tile)
+    gpu.launch(gemm_kernel, (tiles, tile.splits), *arguments, num_warps=tile.warps, num_stages=tile.stages)

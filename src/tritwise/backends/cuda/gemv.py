@@ -1,0 +1,259 @@
+"""Quantised weights times one row: y[N] = w[N, K] @ x[K], in a single launch.
+
+Staging   Each program norms and rounds the whole of x into its own shared memory. There is about one
+          program a processor, so that costs less than a launch of its own.
+Tiling    A thread owns one chunk of several rows, and LANES threads lie along K. A program walks its tiles
+          of BLOCK_N whole rows with the next one already in registers, and more on their way to L2. The
+          first is loaded before the kernel that makes x has finished.
+int8      x has a step per 16 values. Unpacking is one mask for four weights: the shift that it leaves
+          undone is folded into the step, and the zero point into the sum of the 16.
+float     Levels are made exact floats, so a huge x that meets a weight of 0 costs no accuracy.
+Overflow  A field's dot product is at most 16 * 255 * 127. Whole rows are summed in int32 only for
+          "int8_per_token" on codes of 1 or 2 bits, within `base.MAX_COLUMNS`.
+"""
+
+import triton
+import triton.language as tl
+
+from tritwise.backends.cuda import ptx
+from tritwise.backends.cuda.gpu import Gpu, ceil_div, constants
+from tritwise.backends.cuda.operands import Epilogue, Source, Target, finish, inverse_rms, load_row
+from tritwise.backends.cuda.rounding import round_to_int, token_scale
+from tritwise.backends.cuda.tiles import VectorTile
+from tritwise.backends.cuda.weights import CudaPacked, prefetch_rows
+from tritwise.plan import Rule
+
+
+@triton.jit
+def _load_tile(w: tl.tuple, tile: tl.tensor, n_count: tl.tensor, W: tl.constexpr, T: tl.constexpr) -> tl.tuple:
+    """For each step along K, a chunk's four words, and the scale and minimum of each of its groups."""
+    n = tl.minimum(tile * T.block_n + tl.arange(0, T.block_n), n_count - 1)[:, None].to(tl.int64)
+    words, scales = (), ()
+    for step in tl.static_range(T.steps):
+        chunk = tl.minimum(step * T.lanes + tl.arange(0, T.lanes)[None, :], W.chunks - 1)
+        words += (ptx.load_chunk(w.codes + (n * W.chunks + chunk) * 4),)
+        if W.group:
+            for piece in tl.static_range(T.pieces):
+                at = n * W.groups + chunk * (16 * W.fields) // W.group + piece
+                scales += (ptx.load_constant(w.scales + at),)
+                if w.minimums is not None:
+                    scales += (ptx.load_constant(w.minimums + at),)
+    if not W.group:
+        scales += (ptx.load_constant(w.scales + n),)
+    return words, scales
+
+
+@triton.jit
+def _prefetch_tile(
+    w: tl.tuple, tile: tl.tensor, n_count: tl.tensor, W: tl.constexpr, T: tl.constexpr, HOPPER: tl.constexpr
+) -> None:
+    prefetch_rows(w, tile * T.block_n, tl.minimum(n_count - tile * T.block_n, T.block_n), W, HOPPER)
+
+
+@triton.jit
+def _stage_floats(x: tl.tensor, first: tl.constexpr, shared: tl.tensor, W: tl.constexpr, T: tl.constexpr) -> None:
+    """As [quads of a chunk, chunk, 4], so that neighbouring lanes read neighbouring banks."""
+    k = first + tl.arange(0, T.span)
+    quad, chunk = k // 4 % (4 * W.fields), k // (16 * W.fields)
+    ptx.store_shared(shared + (quad * T.pitch + chunk) * 16 + k % 4 * 4, x)
+
+
+@triton.jit
+def _stage_bytes(
+    x: tl.tensor, scale: tl.tensor, first: tl.constexpr, shared: tl.tensor, W: tl.constexpr, T: tl.constexpr
+) -> None:
+    """As int8 [field, chunk, 16], followed by [field, chunk] pairs of step and sum.
+
+    `scale` is that of the whole row, or None for one per 16 values.
+    """
+    x = tl.reshape(x, (T.span // 16, 4, 4))
+    block = first // 16 + tl.arange(0, T.span // 16)[:, None]
+    field, word = block % W.fields, tl.arange(0, 4)[None, :]
+    slot = field * T.pitch + block // W.fields
+    if scale is None:
+        peak = tl.reduce(tl.reduce(tl.abs(x), 2, ptx.larger), 1, ptx.larger, keep_dims=True)
+        step = ptx.larger(peak, 1e-35) * (1 / 127)
+        q = round_to_int(x * (1 / step)[:, :, None])
+    else:
+        q = round_to_int(ptx.multiply(x, scale))
+    packed = tl.sum((q & 255) << 8 * tl.arange(0, 4)[None, None, :], 2)
+    ptx.store_shared(shared + slot * 16 + word * 4, packed)
+    total = tl.sum(ptx.dot4(tl.full((), 0x01010101, tl.int32), packed, tl.zeros_like(packed)), 1, keep_dims=True)
+    if scale is None:
+        unshift = (127 + W.stride - 1 - W.bits * field << 23).to(tl.float32, bitcast=True)
+        total = tl.where(word % 2 == 0, step * unshift, step * total)
+    ptx.store_shared(shared + W.fields * T.pitch * 16 + slot * 8 + word % 2 * 4, total)
+
+
+@triton.jit
+def _stage(
+    source: tl.tuple, gains: tl.tuple, shared: tl.tensor, RULE: tl.constexpr, W: tl.constexpr, T: tl.constexpr
+) -> tl.tensor:
+    """Put this program's row in shared memory, and return what its sums must be multiplied by."""
+    parts, squares, peak = (), tl.zeros((T.span,), tl.float32), tl.zeros((T.span,), tl.float32)
+    for part in tl.static_range(T.parts):
+        x = load_row(source, tl.program_id(1), part * T.span + tl.arange(0, T.span), W.columns)
+        if source.gain is not None:
+            squares += x * x
+            x *= gains[part]
+        peak = ptx.larger(peak, tl.abs(x))
+        parts += (x,)
+    factor, scale = 1.0, None
+    if RULE == "int8_per_token":
+        if source.gain is None:
+            peak = tl.reduce(peak, 0, ptx.larger)
+        else:
+            peak, squares = tl.reduce((peak, squares), 0, _larger_and_sum)
+            factor = inverse_rms(squares, W.columns, source.eps)
+        scale, factor = token_scale(peak, factor)
+    for part in tl.static_range(T.parts):
+        if RULE == "float":
+            _stage_floats(parts[part], part * T.span, shared, W, T)
+        else:
+            _stage_bytes(parts[part], scale, part * T.span, shared, W, T)
+    if RULE != "int8_per_token" and source.gain is not None:
+        factor = inverse_rms(tl.sum(squares), W.columns, source.eps)
+    tl.debug_barrier()
+    return factor
+
+
+@triton.jit
+def _larger_and_sum(a: tl.tensor, b: tl.tensor, c: tl.tensor, d: tl.tensor) -> tl.tuple:
+    return ptx.larger(a, c), b + d
+
+
+@triton.jit
+def _add_floats(
+    words: tl.tuple, at: tl.tensor, part: tl.tensor, total: tl.tensor, FIELD: tl.constexpr, W: tl.constexpr, T: tl.constexpr
+) -> tl.tuple:
+    """A code laid into a float whose last bit there is worth `stride` needs only a subtraction."""
+    for i in tl.static_range(4):
+        x = ptx.load_shared4(at + (4 * FIELD + i) * T.pitch * 16)
+        for b in tl.static_range(4):
+            value = x[b].to(tl.float32, bitcast=True)
+            part = tl.fma(_level(words[i] >> b // 2 * 16, b % 2 * 8 + W.bits * FIELD, W), value, part)
+            total += value
+    return part, total
+
+
+@triton.jit
+def _level(word: tl.tensor, SHIFT: tl.constexpr, W: tl.constexpr) -> tl.tensor:
+    EXPONENT: tl.constexpr = 23 - SHIFT + W.stride - 1
+    biased = ptx.mask_or(word, (1 << W.bits) - 1 << SHIFT, 127 + EXPONENT << 23).to(tl.float32, bitcast=True)
+    if EXPONENT < 24:
+        level = biased - ((1 << EXPONENT) + W.zero)
+    else:  # 2**24 + 1 is no float32
+        level = biased - (1 << EXPONENT) - W.zero
+    return level
+
+
+@triton.jit
+def _add_bytes(
+    words: tl.tuple,
+    shared: tl.tensor,
+    chunk: tl.tensor,
+    part: tl.tensor,
+    total: tl.tensor,
+    FIELD: tl.constexpr,
+    W: tl.constexpr,
+    T: tl.constexpr,
+) -> tl.tuple:
+    slot = FIELD * T.pitch + chunk
+    x = ptx.load_shared4(shared + slot * 16)
+    step, block_total = ptx.load_shared2(shared + W.fields * T.pitch * 16 + slot * 8)
+    dot = tl.zeros(part.shape, tl.int32)
+    for i in tl.static_range(4):
+        codes = words[i].to(tl.uint32, bitcast=True) & ((1 << W.bits) - 1) * 0x01010101 << W.bits * FIELD
+        dot = ptx.dot4(codes, x[i], dot)
+    if part.dtype == tl.int32:
+        part += (dot >> W.bits * FIELD) * W.stride
+    else:
+        part += dot.to(tl.float32) * step.to(tl.float32, bitcast=True)
+    return part, total + block_total.to(total.dtype, bitcast=True)
+
+
+@triton.jit
+def _multiply(
+    words: tl.tuple,
+    scales: tl.tuple,
+    shared: tl.tensor,
+    MINIMUMS: tl.constexpr,
+    RULE: tl.constexpr,
+    W: tl.constexpr,
+    T: tl.constexpr,
+) -> tl.tensor:
+    """A tile's sums, as [BLOCK_N, 1]."""
+    SUM: tl.constexpr = tl.int32 if RULE == "int8_per_token" else tl.float32
+    FIELDS: tl.constexpr = W.fields // T.pieces
+    sums = tl.zeros((T.block_n, T.lanes), tl.float32 if W.group else SUM)
+    for step in tl.static_range(T.steps):
+        chunk = step * T.lanes + tl.arange(0, T.lanes)[None, :]
+        for piece in tl.static_range(T.pieces):
+            part, total = tl.zeros((T.block_n, T.lanes), SUM), tl.zeros((1, T.lanes), SUM)
+            for field in tl.static_range(piece * FIELDS, (piece + 1) * FIELDS):
+                if RULE == "float":
+                    part, total = _add_floats(words[step], shared + chunk * 16, part, total, field, W, T)
+                else:
+                    part, total = _add_bytes(words[step], shared, chunk, part, total, field, W, T)
+            if RULE != "float":
+                part -= W.zero * total
+            if not W.group:
+                sums += part
+            elif MINIMUMS:
+                sums += part.to(tl.float32) * scales[2 * (step * T.pieces + piece)]
+                sums -= total.to(tl.float32) * scales[2 * (step * T.pieces + piece) + 1]
+            else:
+                sums += part.to(tl.float32) * scales[step * T.pieces + piece]
+    y = tl.sum(sums, 1, keep_dims=True).to(tl.float32)
+    if not W.group:
+        y *= scales[0]
+    return y
+
+
+@triton.jit
+def gemv_kernel(
+    w: tl.tuple,
+    source: tl.tuple,
+    target: tl.tuple,
+    n_count: tl.tensor,
+    RULE: tl.constexpr,
+    EPILOGUE: tl.constexpr,
+    W: tl.constexpr,
+    T: tl.constexpr,
+    HOPPER: tl.constexpr,
+) -> None:
+    ptx.release(HOPPER)
+    first, programs, m = tl.program_id(0), tl.num_programs(0), tl.program_id(1)
+    words, scales = _load_tile(w, first, n_count, W, T)
+    for ahead in tl.static_range(T.ahead):
+        _prefetch_tile(w, first + (ahead + 1) * programs, n_count, W, T, HOPPER)
+    gains = ()
+    if source.gain is not None:
+        for part in tl.static_range(T.parts):
+            k = part * T.span + tl.arange(0, T.span)
+            gains += (tl.load(source.gain + k, k < W.columns, 0.0),)
+    shared = ptx.shared_memory(T.shared_bytes)
+    ptx.wait(HOPPER)
+    factor = _stage(source, gains, shared, RULE, W, T)
+
+    tile = first
+    if T.walks:
+        while (tile + programs) * T.block_n < n_count:
+            next_words, next_scales = _load_tile(w, tile + programs, n_count, W, T)
+            if T.ahead:
+                _prefetch_tile(w, tile + (T.ahead + 1) * programs, n_count, W, T, HOPPER)
+            y = _multiply(words, scales, shared, w.minimums is not None, RULE, W, T)
+            finish(y * factor, target, 0, tile * T.block_n, m, n_count, m + 1, EPILOGUE)
+            words, scales, tile = next_words, next_scales, tile + programs
+    y = _multiply(words, scales, shared, w.minimums is not None, RULE, W, T)
+    finish(y * factor, target, 0, tile * T.block_n, m, n_count, m + 1, EPILOGUE)
+
+
+def gemv(
+    gpu: Gpu, source: Source, w: CudaPacked, rule: Rule, target: Target, epilogue: Epilogue, tile: VectorTile
+) -> None:
+    """Each row of `source` gets programs of its own."""
+    n = w.shape[0]
+    grid = min(ceil_div(n, tile.block_n), tile.programs), len(source.x)
+    arguments = w.arrays, source, target, n, rule, epilogue, constants(w.layout), constants(tile)
+    gpu.launch(gemv_kernel, grid, *arguments, num_warps=tile.warps, maxnreg=tile.registers)

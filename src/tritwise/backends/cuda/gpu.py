@@ -1,0 +1,96 @@
+"""One card: what the kernels need to know of it, its memory, and how a kernel is launched."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import cache
+from typing import Any
+
+import numpy as np
+import torch
+import triton.language as tl
+from ml_dtypes import bfloat16
+
+from tritwise.errors import DeviceError
+
+
+@dataclass(frozen=True)
+class Gpu:
+    device: torch.device
+    processors: int
+    hopper: bool  # compute capability 9.0 or later: dependent launch and bulk prefetch
+    shared_bytes: int  # the most shared memory that a program can have
+
+    @classmethod
+    def open(cls, index: int) -> "Gpu":
+        card = torch.cuda.get_device_properties(index)
+        device = torch.device("cuda", index)
+        return cls(device, card.multi_processor_count, card.major >= 9, card.shared_memory_per_block_optin)
+
+    def launch(self, kernel: Any, grid: tuple[int, ...], *arguments: Any, **options: Any) -> None:
+        """Start a kernel on the current stream.
+
+        On Hopper it may start while the kernel before it still runs. So every kernel takes `HOPPER`, and
+        calls `ptx.wait` before it writes anything, or reads anything that an earlier kernel may write.
+        """
+        if torch.cuda.current_device() == self.device.index:
+            kernel.run(
+                *arguments, grid=grid, warmup=False, HOPPER=self.hopper, launch_pdl=self.hopper, **options
+            )
+        else:
+            with torch.cuda.device(self.device):
+                self.launch(kernel, grid, *arguments, **options)
+
+    def synchronize(self) -> None:
+        torch.cuda.synchronize(self.device)
+
+    def empty(self, *shape: int, dtype: torch.dtype = torch.float32) -> torch.Tensor:
+        return torch.empty(shape, dtype=dtype, device=self.device)
+
+    def zeros(self, *shape: int, dtype: torch.dtype = torch.float32) -> torch.Tensor:
+        return torch.zeros(shape, dtype=dtype, device=self.device)
+
+    def upload(self, array: np.ndarray) -> torch.Tensor:
+        array = np.require(array, requirements="CAW")  # PyTorch takes no negative strides or read-only memory
+        if array.dtype == bfloat16:
+            return self.upload(array.view(np.int16)).view(torch.bfloat16)
+        return torch.from_numpy(array).to(self.device, copy=True)
+
+    @contextmanager
+    def room_for(self, what: str) -> Iterator[None]:
+        try:
+            yield
+        except torch.OutOfMemoryError:
+            raise DeviceError(
+                f"{self.device} has too little free memory for {what}. Free some, or use another device."
+            ) from None
+
+
+class _Constants:
+    def __init__(self, record: Any) -> None:
+        vars(self).update({name: tl.constexpr(value) for name, value in vars(record).items()})
+        self._text = repr(record)
+
+    def __repr__(self) -> str:
+        return self._text  # Triton's caches are keyed on it
+
+
+@cache
+def constants(record: Any) -> _Constants:
+    """A frozen dataclass as one `tl.constexpr` argument, whose fields are compile-time values too."""
+    return _Constants(record)
+
+
+def ceil_div(a: int, b: int) -> int:
+    """Triton's own costs a microsecond a call on the host."""
+    return -(-a // b)
+
+
+def power_above(n: int) -> int:
+    """The least power of two that is at least `n`."""
+    return 1 << (n - 1).bit_length()
+
+
+def power_below(n: int) -> int:
+    """The greatest power of two that is at most `n`, or 1."""
+    return 1 << max(n, 1).bit_length() - 1

@@ -1,0 +1,105 @@
+"""A step as one array of int64, which is all that the host sends to replay a graph.
+
+    rows     token, position, slot, and where the row's page table starts
+    outputs  row, temperature, top_k, top_p, min_p, key, penalty, and where `seen` and `allowed` start (or 0)
+    tiles    first row and count: runs of one sequence, for the attention of prompts
+    tail     page tables and sets of tokens
+
+Floats go as their bits. The first three parts are padded to the lengths of a `Shape`, so that few graphs
+serve every step: a spare row has position -1, a spare output has key -1, and a spare tile counts 0.
+"""
+
+import struct
+from typing import NamedTuple
+
+import numpy as np
+import triton.language as tl
+
+from tritwise.backends.cuda.gpu import ceil_div, power_above
+from tritwise.step import MAX_OUTPUTS, MAX_ROWS, MAX_SLOTS, PAGE_TOKENS, Sampling, Segment, Step
+
+TOKEN, POSITION, SLOT, TABLE, ROW_WORDS = map(tl.constexpr, range(5))
+ROW, TEMPERATURE, TOP_K, TOP_P, MIN_P, KEY, PENALTY, SEEN, ALLOWED, OUTPUT_WORDS = map(tl.constexpr, range(10))
+
+_OUTPUT = struct.Struct("=qdqddqdqq")
+_WORD = np.dtype(np.int64)
+
+
+class Shape(NamedTuple):
+    """All that a graph depends on."""
+
+    rows: int
+    outputs: int
+    tiles: int  # 0 when every row is a sequence of its own, and reads nothing that another writes
+    selects: bool  # whether some row needs no logits
+    samples: bool
+
+    @property
+    def starts(self) -> tuple[int, int, int]:
+        """Of the outputs, the tiles and the tail."""
+        outputs = self.rows * ROW_WORDS.value
+        tiles = outputs + self.outputs * OUTPUT_WORDS.value
+        return outputs, tiles, tiles + 2 * self.tiles
+
+
+def capacity(context: int, vocabulary: int) -> int:
+    """Words in the longest message."""
+    head = Shape(MAX_ROWS, MAX_OUTPUTS, MAX_ROWS + MAX_SLOTS, True, True).starts[2]
+    return head + MAX_SLOTS * ceil_div(context, PAGE_TOKENS) + 2 * MAX_OUTPUTS * ceil_div(vocabulary, 64)
+
+
+def shape_of(step: Step, tile_tokens: int) -> Shape:
+    segments = step.segments
+    count, wanted = sum(len(each.tokens) for each in segments), sum(each.outputs for each in segments)
+    rows = power_above(count) if count <= 64 else ceil_div(count, 64) * 64
+    decodes = count == len(segments) and not _reads_own_writes(step)
+    tiles = 0 if decodes else ceil_div(rows, tile_tokens) + power_above(len(segments)) - 1
+    return Shape(rows, wanted and power_above(wanted), tiles, wanted < count, bool(step.samplings))
+
+
+def _reads_own_writes(step: Step) -> bool:
+    """Whether one-token segments fill a page that two of them share. Only full pages are shared."""
+    filled = [each for each in step.segments if (each.start + 1) % PAGE_TOKENS == 0]
+    return any(
+        writer.pages[writer.start // PAGE_TOKENS] in reader.pages
+        for writer in filled
+        for reader in step.segments
+        if reader is not writer
+    )
+
+
+def encode(step: Step, shape: Shape, tile_tokens: int, distances: np.ndarray) -> np.ndarray:
+    """`distances` are those of the cache's pages."""
+    rows: list[int] = []
+    tiles: list[int] = []
+    outputs, tail = bytearray(), bytearray()
+    tail_start = shape.starts[2]
+
+    def append(words: np.ndarray | None) -> int:
+        if words is None:
+            return 0
+        start = tail_start + len(tail) // 8
+        tail.extend(words.tobytes() + bytes(-words.nbytes % 8))
+        return start
+
+    end = 0
+    for segment in step.segments:
+        first, end = end, end + len(segment.tokens)
+        table = append(distances.take(_pages_in_use(segment)))
+        for position, token in enumerate(segment.tokens, segment.start):
+            rows += token, position, segment.slot, table
+        for row in range(first, end if shape.tiles else first, tile_tokens):
+            tiles += row, min(tile_tokens, end - row)
+        draw = segment.sampling or Sampling()
+        settings = draw.temperature, min(draw.top_k, 1 << 30), draw.top_p, draw.min_p, draw.key, draw.penalty
+        for row in range(end - segment.outputs, end):
+            outputs += _OUTPUT.pack(row, *settings, append(draw.seen), append(draw.allowed))
+    rows += (0, -1, 0, 0) * (shape.rows - end)
+    outputs += _OUTPUT.pack(0, 0, 0, 1, 0, -1, 1, 0, 0) * (shape.outputs - len(outputs) // _OUTPUT.size)
+    tiles += (0, 0) * (shape.tiles - len(tiles) // 2)
+    parts = np.array(rows, _WORD).tobytes(), outputs, np.array(tiles, _WORD).tobytes(), tail
+    return np.frombuffer(b"".join(parts), _WORD)
+
+
+def _pages_in_use(segment: Segment) -> list[int]:
+    return list(segment.pages[: ceil_div(segment.start + len(segment.tokens), PAGE_TOKENS)])

@@ -1,0 +1,108 @@
+"""The two ends of a product, which all its kernels share: the rows that go in, and what is done to the sums."""
+
+from typing import Literal, NamedTuple
+
+import torch
+import triton
+import triton.language as tl
+
+from tritwise.plan import Gate
+
+Epilogue = Literal["store", "add"] | Gate
+
+
+class Source(NamedTuple):
+    """Rows [M, K], to be RMS-normed first if there is a `gain`."""
+
+    x: torch.Tensor
+    row_stride: int
+    stride: int
+    gain: torch.Tensor | None  # float32 [K], which no kernel writes
+    eps: float | None
+
+    @classmethod
+    def of(cls, x: torch.Tensor, gain: torch.Tensor | None = None, eps: float | None = None) -> "Source":
+        return cls(x, x.stride(-2), x.stride(-1), gain, eps)
+
+
+class Target(NamedTuple):
+    """Rows [M, N], or [M, N / 2] behind a gate."""
+
+    y: torch.Tensor
+    row_stride: int
+    stride: int
+    bias: torch.Tensor | None
+    bias_stride: int | None
+
+    @classmethod
+    def of(cls, y: torch.Tensor, bias: torch.Tensor | None = None) -> "Target":
+        return cls(y, y.stride(-2), y.stride(-1), bias, None if bias is None else bias.stride(0))
+
+
+@triton.jit
+def offset(index: tl.tensor, stride: tl.tensor) -> tl.tensor:
+    """Arrays may hold more than 2**31 elements."""
+    return tl.cast(index, tl.int64) * stride
+
+
+@triton.jit
+def load_row(source: tl.tuple, m: tl.tensor, k: tl.tensor, columns: tl.tensor) -> tl.tensor:
+    at = source.x + offset(m, source.row_stride) + offset(k, source.stride)
+    return tl.load(at, k < columns, 0.0).to(tl.float32)
+
+
+@triton.jit
+def inverse_rms(squares: tl.tensor, columns: tl.tensor, eps: tl.tensor) -> tl.tensor:
+    return tl.rsqrt(squares / columns + eps)
+
+
+@triton.jit
+def finish(
+    sums: tl.tensor,
+    target: tl.tuple,
+    base: tl.tensor,
+    first_n: tl.tensor,
+    first_m: tl.tensor,
+    n_count: tl.tensor,
+    m_count: tl.tensor,
+    EPILOGUE: tl.constexpr,
+) -> None:
+    """Add the bias to `sums` [BLOCK_N, BLOCK_M], apply the epilogue, and write at `base` elements on."""
+    BLOCK_N: tl.constexpr = sums.shape[0]
+    BLOCK_M: tl.constexpr = sums.shape[1]
+    n, m = first_n + tl.arange(0, BLOCK_N)[:, None], first_m + tl.arange(0, BLOCK_M)[None, :]
+    if target.bias is not None:
+        sums += tl.load(target.bias + offset(n, target.bias_stride), n < n_count).to(tl.float32)
+    if EPILOGUE == "silu" or EPILOGUE == "relu2":
+        gate, up = tl.split(tl.permute(tl.reshape(sums, (BLOCK_N // 2, 2, BLOCK_M)), (0, 2, 1)))
+        if EPILOGUE == "silu":
+            sums = gate * tl.sigmoid(gate) * up
+        else:
+            gate = tl.where(gate < 0, 0.0, gate)
+            sums = gate * gate * up
+        n = first_n // 2 + tl.arange(0, BLOCK_N // 2)[:, None]
+        n_count //= 2
+    at = target.y + base + offset(m, target.row_stride) + offset(n, target.stride)
+    inside = (n < n_count) & (m < m_count)
+    if EPILOGUE == "add":  # each element gets one addition, which unlike a load needs no waiting for
+        tl.atomic_add(at, sums, inside, sem="relaxed")
+    else:
+        tl.store(at, sums, inside)
+
+
+@triton.jit
+def arrives_last(counter: tl.tensor, expected: tl.tensor) -> tl.tensor:
+    """Whether all `expected` programs have now stored their parts. Read those with ".cg", past L1."""
+    tl.debug_barrier()
+    return tl.atomic_add(counter, 1, sem="acq_rel") == expected - 1
+
+
+@triton.jit
+def tile_position(
+    tile: tl.tensor, n_count: tl.tensor, m_count: tl.tensor, BLOCK_N: tl.constexpr, BLOCK_M: tl.constexpr
+) -> tl.tuple:
+    """A tile's first n and m. Tiles run in bands of eight along M, so that those in flight share L2."""
+    band_tiles = 8 * tl.cdiv(n_count, BLOCK_N)
+    first = tile // band_tiles * 8
+    height = tl.minimum(tl.cdiv(m_count, BLOCK_M) - first, 8)
+    return tile % band_tiles // height * BLOCK_N, (first + tile % band_tiles % height) * BLOCK_M

@@ -1,0 +1,132 @@
+"""Activations made ready for the tensor cores, by each rule.
+
+float           Three bfloat16 limbs, which add up to the float32 exactly.
+int8            One float16, after a power of two has brought the row's largest value near 2**14. That is
+                about 25 times finer than int8 with a scale per 32, and costs the product no rescaling.
+int8_per_token  BitNet's integers, as int8, or as float16 where the product cannot take int8.
+
+16-bit values are stored with the pairs of each 16 in the order 0 2 4 6 1 3 5 7, which is the order in which
+the tensor cores meet the weights of a word.
+"""
+
+import torch
+import triton
+import triton.language as tl
+
+from tritwise.backends.cuda import ptx
+from tritwise.backends.cuda.gpu import Gpu, power_above
+from tritwise.backends.cuda.operands import Source, inverse_rms, load_row, offset
+from tritwise.plan import Rule
+
+MAX_BLOCK = 16384
+
+
+@triton.jit
+def round_to_int(x: tl.tensor) -> tl.tensor:
+    """To the nearest, ties to even; four times as fast as the conversion instruction."""
+    return (x + ptx.ROUNDER).to(tl.int32, bitcast=True) - 0x4B400000
+
+
+@triton.jit
+def token_scale(peak: tl.tensor, norm: tl.tensor) -> tl.tuple:
+    """BitNet's rule for the row `x * norm`: what to multiply x by, and what to multiply the sums by."""
+    scale = tl.div_rn(127.0, ptx.larger(peak * norm, 1e-5))
+    return scale * norm, tl.div_rn(1.0, scale)
+
+
+@triton.jit
+def half_scale(peak: tl.tensor) -> tl.tuple:
+    """The power of two that brings `peak` into [2**14, 2**15), and its inverse."""
+    exponent = tl.minimum(268 - (peak.to(tl.int32, bitcast=True) >> 23 & 255), 253)
+    return (exponent << 23).to(tl.float32, bitcast=True), (254 - exponent << 23).to(tl.float32, bitcast=True)
+
+
+@triton.jit
+def top_limb(x: tl.tensor) -> tl.tuple:
+    """The first eight bits of a float32 as bfloat16, and the exact remainder. Cutting cannot overflow."""
+    top = (x.to(tl.int32, bitcast=True) & -65536).to(tl.float32, bitcast=True)
+    return top.to(tl.bfloat16), x - top
+
+
+@triton.jit
+def _load(source: tl.tuple, k: tl.tensor, columns: tl.tensor) -> tl.tuple:
+    x = load_row(source, tl.program_id(0), k, columns)
+    squares = x * x
+    if source.gain is not None:
+        x *= tl.load(source.gain + k, k < columns, 0.0)
+    return x, squares
+
+
+@triton.jit
+def _store(at: tl.tensor, values: tl.tensor, inside: tl.tensor) -> None:
+    if at.dtype.element_ty != tl.int8:
+        pairs = tl.reshape(values, (values.numel // 16, 4, 2, 2))
+        values = tl.reshape(tl.permute(pairs, (0, 2, 1, 3)), (values.numel,))
+    tl.store(at, values, inside)
+
+
+@triton.jit(do_not_specialize=["counter_count"])
+def round_kernel(
+    source: tl.tuple,
+    rounded: tl.tensor,
+    factors: tl.tensor,
+    counters: tl.tensor,
+    counter_count: tl.tensor,
+    columns: tl.tensor,
+    padded_rows: tl.tensor,
+    padded: tl.tensor,
+    RULE: tl.constexpr,
+    BLOCK: tl.constexpr,
+    HOPPER: tl.constexpr,
+) -> None:
+    """A program takes a row. Between them they also clear the counters of the product that follows."""
+    ptx.release(HOPPER)
+    m, rows, lane = tl.program_id(0), tl.num_programs(0), tl.arange(0, BLOCK)
+    ptx.wait(HOPPER)
+    x, squares = _load(source, lane, columns)
+    peak = tl.abs(x)
+    for first in range(BLOCK, columns, BLOCK):
+        later, more = _load(source, first + lane, columns)
+        peak, squares = ptx.larger(peak, tl.abs(later)), squares + more
+    factor = 1.0
+    if source.gain is not None:
+        factor = inverse_rms(tl.sum(squares), columns, source.eps)
+    if RULE == "int8_per_token":
+        scale, factor = token_scale(tl.reduce(peak, 0, ptx.larger), factor)
+    elif RULE == "int8":
+        scale, inverse = half_scale(tl.max(peak))
+        factor *= inverse
+    tl.store(factors + m, factor)
+
+    for first in range(0, padded, BLOCK):
+        k = first + lane
+        if first:
+            x, _ = _load(source, k, columns)
+        at = rounded + offset(m, padded) + k
+        if RULE == "int8_per_token":
+            _store(at, round_to_int(ptx.multiply(x, scale)).to(rounded.dtype.element_ty), k < padded)
+        elif RULE == "int8":
+            _store(at, (x * scale).to(tl.float16), k < padded)
+        else:
+            for limb in tl.static_range(3):
+                top, x = top_limb(x)
+                _store(at + offset(limb * padded_rows, padded), top, k < padded)
+    for first in range(m * 128, counter_count, rows * 128):
+        index = first + tl.arange(0, 128)
+        tl.store(counters + index, 0, index < counter_count)
+
+
+def round_rows(
+    gpu: Gpu, source: Source, rule: Rule, dtype: torch.dtype, padded: tuple[int, int], counter_count: int
+) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
+    """The rows as [limbs, *padded], a factor for the sums of each, and counters at 0.
+
+    Spare columns hold 0. Spare rows hold anything, since each row reaches only its own sums.
+    """
+    m, k = source.x.shape
+    rounded = gpu.empty(3 if rule == "float" else 1, *padded, dtype=dtype)
+    factors, counters = gpu.empty(padded[0]), gpu.empty(max(counter_count, 1), dtype=torch.int32)
+    block = min(max(power_above(padded[1]), 512), MAX_BLOCK)
+    arguments = source, rounded, factors, counters, counter_count, k, *padded, rule, block
+    gpu.launch(round_kernel, (m,), *arguments, num_warps=max(4, block // 1024))
+    return rounded, factors, counters

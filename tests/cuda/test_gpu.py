@@ -1,0 +1,111 @@
+"""What only a real GPU can show: streams, graphs, overlapping launches, memory and full-size shapes."""
+
+from dataclasses import replace
+
+import numpy as np
+import pytest
+
+import tritwise as tw
+from tritwise.backends import cuda, get_backend
+from tritwise.backends.reference import kernels
+from tritwise.backends.reference.sampling import sample
+from tritwise.conformance.case import activations, require_close
+from tritwise.conformance.packed import random_matrix, require_product
+from tritwise.errors import DeviceError
+from tritwise.models.decoder import record
+from tritwise.models.synthetic import TINY, random_checkpoint
+from tritwise.step import Sampling, Segment, Step
+
+if not cuda.hardware():
+    pytest.skip("needs an NVIDIA GPU", allow_module_level=True)
+
+import torch
+
+
+@pytest.fixture
+def rng():
+    return np.random.default_rng(0)
+
+
+@pytest.mark.parametrize("m", [1, 16])
+def test_a_chain_in_a_graph_on_the_callers_stream_matches_calls_that_wait(rng, m):
+    """Each kernel starts before the last has ended, and reads what that one writes."""
+    w = tw.PackedMatrix(random_matrix(rng, "ternary", 2048, 2048), "cuda")
+    dense = torch.randn(2048, 2048, device="cuda").bfloat16()
+
+    def chain(x, after_each=lambda: None):
+        for call in [lambda x: tw.linear(x, w, activations="int8"), lambda x: tw.linear(x, dense), tw.rms_norm] * 20:
+            x = call(x)
+            after_each()
+        return x
+
+    x, graph = torch.randn(m, 2048, device="cuda"), torch.cuda.CUDAGraph()
+    chain(x)
+    with torch.cuda.graph(graph):
+        y = chain(x)
+    for _ in range(5):
+        x.normal_()
+        graph.replay()
+        assert y.isfinite().all() and torch.equal(y, chain(x, torch.cuda.synchronize))
+
+
+@pytest.mark.parametrize("m", [1, 16, 64, 300])
+@pytest.mark.parametrize(("coding", "rule"), [("binary", "int8"), ("ternary", "float"), ("ternary_row", "int8_per_token")])
+@pytest.mark.parametrize(("n", "k"), [(13823, 2560), (2560, 6912)])
+def test_the_tiles_of_real_layers(rng, coding, rule, m, n, k):
+    x, w = activations(rng, m, k), random_matrix(rng, coding, n, k)
+    rows, packed = tw.to_device(x, "cuda"), tw.PackedMatrix(w, "cuda")
+    y = tw.linear(rows, packed, activations=rule)
+    some = np.r_[0:n:37, n - 1]
+    require_product(y.cpu().numpy()[:, some], x, w[some], rule)
+    assert torch.equal(y, tw.linear(rows, packed, activations=rule))
+
+
+def test_a_product_allocates_nothing_the_size_of_its_weights(rng):
+    w, x = tw.PackedMatrix(random_matrix(rng, "ternary", 16384, 2048), "cuda"), torch.randn(16, 2048, device="cuda")
+    out = tw.linear(x, w, activations="int8")
+    torch.cuda.reset_peak_memory_stats()
+    before = torch.cuda.memory_allocated()
+    tw.linear(x, w, activations="int8", out=out)
+    assert torch.cuda.max_memory_allocated() - before < w.nbytes / 2
+
+
+def test_rows_beyond_two_billion_elements():
+    x = torch.zeros(2**21 + 8, 1024, dtype=torch.bfloat16, device="cuda")
+    last = x[-8:].normal_().float().cpu().numpy()
+    require_close(tw.layer_norm(x, out=x)[-8:], kernels.norm(last, None, None, 1e-5, True))
+    row = torch.randn(1024, device="cuda")
+    require_close(tw.linear(row, x)[-8:], (x[-8:].double() @ row.double()).cpu().numpy())
+
+
+def test_a_long_context_decodes_as_a_prompt_does(rng):
+    """Decoding splits the context between programs, and a prompt does not."""
+    config = replace(TINY, family="qwen3", head_dim=128, rope_dims=128, context=8192)
+    program = get_backend("cuda").compile(record(random_checkpoint(config, "ternary"), "float"))
+    tokens, pages = rng.integers(config.vocabulary, size=5120).tolist(), rng.permutation(80).tolist()
+    program.reserve(80)
+    for start in range(0, len(tokens), 512):
+        whole = program.submit(Step([Segment(0, start, tokens[start : start + 512], pages)], True))().logits
+        alone = program.submit(Step([Segment(0, start + 511, [tokens[start + 511]], pages)], True))().logits
+        require_close(alone, whole, 3e-3)
+
+
+def test_sampling_a_real_vocabulary(rng):
+    program = get_backend("cuda").compile(record(random_checkpoint(replace(TINY, vocabulary=151669), "ternary")))
+    program.reserve(64)
+    settings = [Sampling(), Sampling(0.6, top_p=0.9), Sampling(0.5, 20, 0.85), Sampling(1.0, top_p=0.05)]
+    settings += [Sampling(1.0, 5000, 0.9), Sampling(1.0, min_p=0.1), Sampling(3.0, 100), Sampling(1e-6, 200000)]
+    draws = [replace(each, key=int(rng.integers(1 << 32))) for each in settings * 8]
+    result = program.submit(Step([Segment(i, 0, [i], [i], 1, draw) for i, draw in enumerate(draws)], True))()
+    assert result.tokens == list(map(sample, result.logits, draws, range(64)))
+
+
+def test_a_cache_that_cannot_grow_is_kept():
+    program = get_backend("cuda").compile(record(random_checkpoint(TINY, "ternary")))
+    program.reserve(1)
+    program.submit(Step([Segment(0, 0, [5], [0])]))()
+    step = Step([Segment(0, 1, [6], [0])], True)
+    before = program.submit(step)().logits
+    with pytest.raises(DeviceError, match="too little free memory"):
+        program.reserve(1 << 30)
+    assert np.array_equal(program.submit(step)().logits, before)
