@@ -161,6 +161,33 @@ def test_floats_that_are_ternary_only_in_part_stay_exact(qwen, path):
     assert isinstance(tensors["blk.1.ffn_up.weight"].read(), CodedMatrix)
 
 
+def test_floats_are_packed_in_bands_that_may_differ(qwen, path, monkeypatch):
+    monkeypatch.setattr("tritwise.checkpoints.stored.BAND_BYTES", 100 * 1024)
+    weights = gguf_arrays(qwen)["blk.0.ffn_up.weight"].copy()
+    weights[:100] = 0.5
+    weights[-1, :32] *= 1.1
+    write_gguf(qwen, path, tensors={"blk.0.ffn_up.weight": weights})
+    matrix = open_checkpoint(path).tensors["blk.0.ffn_up.weight"].read()
+    assert (matrix.bits, matrix.group_size) == (2, 32) and np.array_equal(matrix.dequantize(), weights)
+
+
+def test_bytes_after_the_last_tensor(qwen, path):
+    with write_gguf(qwen, path, "TQ2_0").open("ab") as file:
+        file.write(bytes(1000))
+    assert_holds(path, qwen)
+
+
+def test_oxibonsai_files_get_their_yarn_and_tokenizer_back(path):
+    sizes = {"hidden_size": 4, "head_dim": 4, "vocab_size": 151669, "max_position_embeddings": 32768}
+    model = random_model("qwen3", **sizes)
+    keys = {key: value for key, value in gguf_keys(model, "llm").items() if "scaling" not in key}
+    checkpoint = open_checkpoint(
+        write_gguf(model, path, keys=keys | dict.fromkeys(gguf_keys(model, "qwen3")))
+    )
+    assert checkpoint.config.rope_scaling == RopeScaling("yarn", 4, 8192, pytest.approx(1.138629))
+    assert checkpoint.folder == path.parent
+
+
 def test_llama_rows_with_partial_rope(llama, path):
     stored = gguf_arrays(llama, permute=True)["blk.0.attn_k.weight"]
     checkpoint = open_checkpoint(write_gguf(llama, path, keys={"llama.rope.dimension_count": 4}))

@@ -97,7 +97,7 @@ def test_modules_that_stay_float(llama, tmp_path):
     tensors = open_checkpoint(write_safetensors(llama, tmp_path, quantization_config=quantization)).tensors
     ternary = {name for name, tensor in tensors.items() if "master" in tensor.format}
     assert ternary == {
-        f"blk.0.{part}.weight" for part in "attn_q attn_k attn_v ffn_gate ffn_up ffn_down".split()
+        f"blk.0.{part}.weight" for part in ["attn_q", "attn_k", "attn_v", "ffn_gate", "ffn_up", "ffn_down"]
     }
 
 

@@ -62,7 +62,7 @@ def test_hf_bitnet_packs_distant_rows():
     assert (data, scales.tolist()) == (b"\x56\x18", [0.5])
 
 
-@pytest.mark.parametrize("shape", [(8, 12), (7, 5), (1, 3), (1030, 520)])
+@pytest.mark.parametrize("shape", [(8, 12), (7, 5), (1, 3), (2070, 520)])
 def test_hf_bitnet_matches_transformers(shape):
     import torch
     from transformers.integrations.bitnet import pack_weights
@@ -103,7 +103,7 @@ def test_released_bytes(test_data, label):
 
 @pytest.mark.parametrize("name", ["TQ1_0", "TQ2_0", "Q8_0", "Q4_0", "IQ4_NL", "Q4_K", "Q6_K"])
 def test_any_bytes_decode_as_in_the_gguf_package(name):
-    kind, shape = gguf.GGMLQuantizationType[name], (300, 2048)  # several pieces, the last one short
+    kind, shape = gguf.GGMLQuantizationType[name], (600, 2048)  # several pieces, the last one short
     block, block_bytes = gguf.GGML_QUANT_SIZES[kind]
     blocks = np.random.default_rng(1).integers(0, 256, (shape[0] * shape[1] // block, block_bytes), np.uint8)
     blocks[:, {"Q4_K": [1, 3], "Q6_K": [-1], "TQ1_0": [-1], "TQ2_0": [-1]}.get(name, [1])] &= 0xBF  # finite
@@ -113,7 +113,7 @@ def test_any_bytes_decode_as_in_the_gguf_package(name):
 
 @pytest.mark.parametrize("name", ["TQ1_0", "TQ2_0"])
 def test_encodes_as_the_gguf_package(name):
-    weights = quantize_matrix(np.random.default_rng(2).normal(size=(700, 1024)), "ternary", 256)
+    weights = quantize_matrix(np.random.default_rng(2).normal(size=(1100, 1024)), "ternary", 256)
     theirs = gguf.quantize(weights.dequantize(), gguf.GGMLQuantizationType[name])
     assert formats.encode(weights, name) == theirs.tobytes()
 

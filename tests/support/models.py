@@ -83,3 +83,8 @@ def as_bitnet(model, online=False):
             layer.weight = module.weight
             model.set_submodule(name, layer)
     return model
+
+
+def worst_error(actual, expected):
+    """The largest relative L2 error of a row of logits."""
+    return float((np.linalg.norm(actual - expected, axis=1) / np.linalg.norm(expected, axis=1)).max())

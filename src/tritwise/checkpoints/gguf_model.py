@@ -10,7 +10,7 @@ from tritwise.checkpoints.checkpoint import Checkpoint, Config, Tensor
 from tritwise.checkpoints.gguf_config import architecture, read_config
 from tritwise.checkpoints.gguf_tensors import read_headers, stored_tensors
 from tritwise.checkpoints.problems import blaming
-from tritwise.checkpoints.repairs import repair_bitnet
+from tritwise.checkpoints.repairs import repair_bitnet, repair_oxibonsai
 from tritwise.checkpoints.stored import plain, scaled
 
 PROJECTION_SCALE = re.compile(r"blk\.\d+\.(attn_(q|k|v|output)|ffn_(gate|up|down))\.scale")
@@ -19,7 +19,8 @@ PROJECTION_SCALE = re.compile(r"blk\.\d+\.(attn_(q|k|v|output)|ffn_(gate|up|down
 def open_gguf(path: Path) -> Checkpoint:
     with blaming(path):
         headers = read_headers(path)
-        metadata, notes = headers[0].metadata, []
+        metadata = headers[0].metadata
+        notes = list(repair_oxibonsai(metadata))
         architecture(metadata)  # says more than the tensor types of an unknown model would
         stored = stored_tensors(headers)
         config = read_config(metadata, stored)
@@ -42,7 +43,9 @@ def open_gguf(path: Path) -> Checkpoint:
                 notes.append("This Llama is stored as a BitNet, so activations are rounded per token.")
         if config.family == "bitnet":
             notes += [f"The file is taken to use the activation {config.gate}.", *repair_bitnet(metadata)]
-    return Checkpoint(headers[0].file.path, config, tensors, metadata, notes=tuple(notes))
+    # oxibonsai's files say nothing of a tokenizer, and expect its tokenizer.json beside them.
+    folder = path.parent if "llm.block_count" in metadata and "tokenizer.ggml.model" not in metadata else None
+    return Checkpoint(headers[0].file.path, config, tensors, metadata, folder, tuple(notes))
 
 
 def _pairs_to_halves(tensor: Tensor, config: Config) -> Tensor:

@@ -16,6 +16,7 @@ from tritwise.formats.orders import compact, has_code_three
 
 SPLIT = re.compile(r"-(\d{5})-of-(\d{5})(?=\.gguf$)", re.IGNORECASE)
 CONTESTED_ID = 42  # forks gave it to several formats
+REUSED_IDS = (142, 143)  # ik_llama.cpp once gave them to other formats
 SAMPLE_BLOCKS = 256
 TYPES = {
     0: "f32", 1: "f16", 30: "bf16", 2: "q4_0", 8: "q8_0", 12: "q4_k", 14: "q6_k", 20: "iq4_nl",
@@ -73,7 +74,8 @@ def _stored(header: Header, entry: Entry, contested: str | None) -> Stored:
     size = _size(entry, kind)
     if size is None:
         raise Problem(f"the tensor {name} has shape {entry.shape}, which {kind} cannot have")
-    if not _fills(header, entry, size):
+    may_have_slack = entry is header.entries[-1] and entry.type_id not in REUSED_IDS and size <= entry.room
+    if not may_have_slack and not _fills(header, entry, size):
         cause = (
             "truncated or damaged: download it again" if size > entry.room else "damaged, or of another type"
         )

@@ -27,7 +27,7 @@ def open_checkpoint(source: str | os.PathLike) -> Checkpoint:
     if isinstance(source, str) and (name := HubName.parse(text)):
         return _open_path(fetch(name), name.master_weights)
     raise ModelError(
-        f"There is no file or folder {text!r}. Give a path, a Hugging Face name such as org/repo, "
+        f"There is no file or folder {text[:400]!r}. Give a path, a Hugging Face name such as org/repo, "
         f"or one of {', '.join(SHORT_NAMES)}."
     )
 

@@ -1,10 +1,11 @@
-"""Corrections to the tokenizer metadata of the official BitNet b1.58 2B4T GGUF and its descendants."""
+"""Corrections to the metadata of released GGUF files. Each changes `metadata`, and yields what it did."""
 
 from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 
+BONSAI_VOCABULARY, BONSAI_CONTEXTS, BONSAI_YARN_FACTOR = 151669, (32768, 65536), 4
 END_OF_TURN = "<|eot_id|>"
 CONTROL = 3  # a token type
 TEMPLATE = (
@@ -14,8 +15,24 @@ TEMPLATE = (
 )
 
 
+def repair_oxibonsai(metadata: dict[str, Any]) -> Iterator[str]:
+    """Its converter leaves out YaRN, which every Ternary Bonsai needs at every position."""
+    vocabulary, context = metadata.get("llm.vocab_size"), metadata.get("llm.context_length")
+    if (
+        type(vocabulary) is not int
+        or type(context) is not int
+        or any(".rope.scaling." in k for k in metadata)
+    ):
+        return
+    if vocabulary == BONSAI_VOCABULARY and context in BONSAI_CONTEXTS:
+        metadata["llm.rope.scaling.type"] = "yarn"
+        metadata["llm.rope.scaling.factor"] = BONSAI_YARN_FACTOR
+        metadata["llm.rope.scaling.original_context_length"] = context // BONSAI_YARN_FACTOR
+        yield "The file has the shape of Ternary Bonsai but lacks its YaRN settings, which are restored."
+
+
 def repair_bitnet(metadata: dict[str, Any]) -> Iterator[str]:
-    """Changes `metadata`, and yields a note on each change."""
+    """For the official BitNet b1.58 2B4T file and its descendants."""
 
     def text(key: str) -> str:
         value = metadata.get(key)

@@ -13,13 +13,14 @@ from ml_dtypes import bfloat16
 from tritwise import formats
 from tritwise.checkpoints.checkpoint import Tensor
 from tritwise.checkpoints.problems import Problem, blaming, brief
-from tritwise.coded import CodedMatrix, HostMatrix
+from tritwise.coded import CodedMatrix, HostMatrix, stack
 from tritwise.formats.ordinary import Ordinary
 from tritwise.quantizer import pack_if_low_bit
 from tritwise.scales import all_finite, narrowest
 
 FLOATS = {"f32": np.dtype("<f4"), "f16": np.dtype("<f2"), "bf16": np.dtype(bfloat16)}
 PROBE_ROWS = 8
+BAND_BYTES = 1 << 25
 COMPARE_BYTES = 1 << 22
 
 
@@ -56,6 +57,12 @@ class Stored:
 
     def data(self) -> np.ndarray:
         return self.file.map(self.offset, self.nbytes)
+
+    def rows(self, first: int, most: int) -> "Stored":
+        """A band of a float matrix."""
+        count, row_bytes = min(most, self.shape[0] - first), self.nbytes // self.shape[0]
+        offset = self.offset + first * row_bytes
+        return replace(self, shape=(count, *self.shape[1:]), offset=offset, nbytes=count * row_bytes)
 
     def floats(self) -> np.ndarray:
         if self.format not in FLOATS:
@@ -111,7 +118,7 @@ def plain(stored: Stored) -> Tensor:
         return stored.tensor(shape, stored.format, stored.nbytes, stored.floats)
     label = f"{stored.format} ({'1-bit' if sample.bits == 1 else 'ternary'})"
     nbytes = (sample.codes.nbytes + sample.scales.nbytes) * shape[0] // sample.shape[0]
-    return stored.tensor(shape, label, nbytes, lambda: _packed_if_possible(stored.floats()))
+    return stored.tensor(shape, label, nbytes, lambda: _packed_if_possible(stored))
 
 
 def low_bit_sample(stored: Stored) -> CodedMatrix | None:
@@ -120,8 +127,14 @@ def low_bit_sample(stored: Stored) -> CodedMatrix | None:
     return pack_if_low_bit(rows.copy().view(FLOATS[stored.format]))
 
 
-def _packed_if_possible(weights: np.ndarray) -> HostMatrix:
-    return pack_if_low_bit(weights) or weights
+def _packed_if_possible(stored: Stored) -> HostMatrix:
+    """A band of rows at a time, since an embedding in floats can outweigh the whole packed model."""
+    step, bands = max(1, BAND_BYTES * stored.shape[0] // stored.nbytes), []
+    for first in range(0, stored.shape[0], step):
+        if (band := pack_if_low_bit(stored.rows(first, step).floats())) is None:
+            return stored.floats()
+        bands.append(band)
+    return stack(bands)
 
 
 def _vector(stored: Stored) -> np.ndarray:

@@ -11,7 +11,7 @@ import numpy as np
 
 from tritwise.coded import pack_codes, unpack_codes
 
-PIECE_BYTES = 1 << 17  # a piece and its temporaries stay in a core's L2 cache
+PIECE_BYTES = 1 << 18  # temporaries stay in a 1 MiB L2 cache; smaller pieces lose to NumPy's cost per call
 LOW_BITS = 0x55  # the low bit of each 2-bit code
 
 

@@ -1,0 +1,89 @@
+"""llama.cpp as an oracle, through llama-cpp-python 0.3.36 or later, which must be installed by hand."""
+
+import ctypes
+import os
+from pydoc_data.topics import topics
+
+import numpy as np
+import pytest
+import torch
+from transformers import AutoModelForCausalLM, AutoTokenizer
+
+import tritwise as tw
+from tests.runtime.published import smollm_folder
+from tests.support.containers import write_gguf
+from tests.support.models import logits, random_model, worst_error
+from tritwise.cli.model_check import TEXT
+from tritwise.runtime.scoring import divergence
+
+llama = pytest.importorskip("llama_cpp", reason="llama-cpp-python is not installed")
+
+IDS = np.random.default_rng(0).integers(0, 301, 40).tolist()
+ROUNDED_ERROR = 6e-2  # llama.cpp rounds activations to int8, for some types with one scale per 256
+
+
+def their_logits(path, ids, rows):
+    """In steps of `rows` tokens."""
+    llama.llama_backend_init()
+    model = llama.llama_model_load_from_file(os.fsencode(path), llama.llama_model_default_params())
+    assert model, f"llama.cpp cannot load {path}"
+    settings = llama.llama_context_default_params()
+    settings.n_ctx = settings.n_batch = 1024
+    settings.n_threads = settings.n_threads_batch = 1
+    context, batch = llama.llama_init_from_model(model, settings), llama.llama_batch_init(rows, 0, 1)
+    vocabulary, steps = llama.llama_vocab_n_tokens(llama.llama_model_get_vocab(model)), []
+    for first in range(0, len(ids), rows):
+        batch.n_tokens = min(rows, len(ids) - first)
+        for row in range(batch.n_tokens):
+            batch.token[row], batch.pos[row], batch.logits[row] = ids[first + row], first + row, True
+            batch.n_seq_id[row], batch.seq_id[row][0] = 1, 0
+        assert llama.llama_decode(context, batch) == 0
+        steps.append(
+            np.ctypeslib.as_array(llama.llama_get_logits(context), (batch.n_tokens, vocabulary)).copy()
+        )
+    llama.llama_batch_free(batch)
+    llama.llama_free(context)
+    llama.llama_model_free(model)
+    return np.concatenate(steps)
+
+
+def their_quantisation(source, kind):
+    settings, target = llama.llama_model_quantize_default_params(), source.with_name(f"{kind}.gguf")
+    settings.ftype, settings.nthread = getattr(llama, f"LLAMA_FTYPE_MOSTLY_{kind}"), 1
+    assert llama.llama_model_quantize(os.fsencode(source), os.fsencode(target), ctypes.byref(settings)) == 0
+    return target
+
+
+@pytest.mark.parametrize("family", ["llama", "qwen3"])
+@pytest.mark.parametrize("kind", ["Q1_0", "Q2_0", "TQ1_0", "TQ2_0"])
+def test_files_from_its_quantiser(tmp_path, device, family, kind):
+    """Their embeddings and heads come out as Q4_K and Q6_K."""
+    model = random_model(family, "binary" if kind == "Q1_0" else "ternary")
+    path = their_quantisation(write_gguf(model, tmp_path / "F32.gguf"), kind)
+    ours = tw.load(path, device)
+    stored = {tensor.format for tensor in ours.checkpoint.tensors.values()}
+    error = worst_error(ours.logits(IDS), their_logits(path, IDS, len(IDS)))
+    assert kind.lower() in stored and error < ROUNDED_ERROR
+
+
+@pytest.fixture(scope="module")
+def smollm(tmp_path_factory):
+    """SmolLM2 as Q8_0, 512 tokens of prose and code, and the float model's logits."""
+    model = AutoModelForCausalLM.from_pretrained(smollm_folder(), dtype=torch.float32)
+    ids = AutoTokenizer.from_pretrained(smollm_folder())(f"{TEXT}\n\n{topics['for']}\n{topics['assert']}")
+    ids = ids["input_ids"][:512]
+    return write_gguf(model, tmp_path_factory.mktemp("smollm") / "Q8_0.gguf", "Q8_0"), ids, logits(model, ids)
+
+
+@pytest.mark.parametrize("rows", [512, 1], ids=["prompt", "decode"])
+def test_rounding_loses_no_more_than_llama_cpp(smollm, device, rows):
+    path, ids, expected = smollm
+    steps = []
+    options = {"rows": 1} if rows == 1 else {}
+    tw.load(path, device).engine.score(ids, 0, lambda _, step: steps.append(step.copy()), **options)
+    ours, theirs = (
+        divergence(expected, np.concatenate(steps)),
+        divergence(expected, their_logits(path, ids, rows)),
+    )
+    print(f"KL divergence: ours {ours:.3e}, llama.cpp's {theirs:.3e}, over {len(ids)} tokens")
+    assert ours <= 1.1 * theirs
