@@ -68,8 +68,9 @@ class WebGpuArray(DeviceArray):
     def reshape(self, *lengths: Any) -> "WebGpuArray":
         """A view where the strides allow one, and otherwise a copy."""
         shape = asked = _integers(lengths)
-        if shape.count(-1) == 1 and prod(shape):
-            shape = tuple(self.size // -prod(asked) if length == -1 else length for length in asked)
+        known = prod(length for length in asked if length != -1)
+        if asked.count(-1) == 1 and known:
+            shape = tuple(self.size // known if length == -1 else length for length in asked)
         if prod(shape) != self.size or min(shape, default=0) < 0:
             raise ShapeError(f"An array of shape {self.shape} cannot take the shape {asked}.")
         if not self.size:
