@@ -33,6 +33,7 @@ CODINGS: dict[str, tuple[int, int, int, type, bool]] = {
     "binary": (1, 1, 128, np.float16, False),
     "ternary_row": (2, 1, 0, np.float32, False),
     "binary_row": (1, 1, 0, np.float32, False),
+    "code3": (2, 1, 128, np.float16, False),
     "ternary64": (2, 1, 64, np.float16, False),
     "ternary256": (2, 1, 256, np.float16, False),
     "ternary48": (2, 1, 48, np.float32, False),
@@ -46,34 +47,41 @@ CODINGS: dict[str, tuple[int, int, int, type, bool]] = {
 COMMON = [("ternary", "float"), ("ternary", "int8"), ("binary", "int8"), ("ternary_row", "int8_per_token")]
 # M, N, K
 SHAPES = [(1, 1, 1), (1, 7, 1000), (1, 531, 2048), (2, 130, 517), (3, 64, 256), (4, 200, 2560)]
-SHAPES += [(7, 33, 300), (16, 256, 1024), (67, 161, 1160)]
+SHAPES += [(7, 33, 300), (16, 256, 1024), (67, 211, 1160)]
 
 
 def random_matrix(rng: Rng, coding: str, n: int, k: int) -> CodedMatrix:
-    """Every code occurs, ternary's code 3 too."""
+    """Every code occurs, but in "ternary" matrices not code 3: back ends may have faster ways for those."""
     bits, zero, group, dtype, has_minimums = CODINGS[coding]
-    group = min(group or k, k)
-    codes = pack_codes(rng.integers(0, 1 << bits, (n, k), np.uint8), bits)
+    group, levels = min(group or k, k), 3 if coding.startswith("ternary") else 1 << bits
+    codes = pack_codes(rng.integers(0, levels, (n, k), np.uint8), bits)
     scales, minimums = (rng.uniform(0.01, 0.03, (2, n, -(-k // group))) / bits**2).astype(dtype)
     return CodedMatrix(codes, scales, k, bits, zero, group, minimums if has_minimums else None)
 
 
 def int8_error(x: np.ndarray, w: CodedMatrix) -> float:
-    """The L2 error to expect of x @ w.T when x is rounded to int8 with a scale per 32."""
-    starts = np.arange(0, x.shape[1], kernels.INT8_BLOCK)
+    """The L2 error of x @ w.T that rounding x to int8 with a scale per 32 would stay under.
+
+    That is the expected error, plus four standard deviations of it: little, where there are many
+    independent outputs.
+    """
+    starts, weights = np.arange(0, x.shape[1], kernels.INT8_BLOCK), w.dequantize(np.float64)
     steps = np.maximum.reduceat(np.abs(x.astype(np.float64)), starts, axis=1) / 127
-    energy = np.add.reduceat(np.square(w.dequantize(np.float64)).sum(0), starts)
-    return float(np.sqrt((np.square(steps) @ energy).sum() / 12))
+    variances = np.square(steps) @ np.add.reduceat(np.square(weights).sum(0), starts) / 12
+    if not variances.any():
+        return 0.0
+    gram, shares = weights[:256] @ weights[:256].T, variances / variances.sum()
+    independent = min(gram.trace() ** 2 / np.square(gram).sum(), kernels.INT8_BLOCK) / np.square(shares).sum()
+    return float(np.sqrt(variances.sum()) * (1 + 4 / np.sqrt(2 * independent)))
 
 
 def require_product(
     y: Any, x: np.ndarray, w: CodedMatrix, rule: Rule, bias: np.ndarray | None = None
 ) -> None:
-    """`y` keeps the rule's promise. For "int8" that is a statistical one, so small results get slack."""
+    """`y` keeps the rule's promise."""
     expected, bound = kernels.linear(x, w, bias, "float" if rule == "int8" else rule), FLOAT_ERROR
     if rule == "int8":
-        samples = len(x) * min(*w.shape, kernels.INT8_BLOCK)
-        bound += (1 + 3 / samples**0.5) * int8_error(x, w) / (np.linalg.norm(expected) or 1)
+        bound += int8_error(x, w) / float(np.linalg.norm(expected) or 1)
     require_close(y, expected, bound)
 
 
@@ -101,7 +109,7 @@ def _round_trip(coding: str, device: str, rng: Rng) -> None:
 
 def _views(dtype: type, rule: Rule, m: int, device: str, rng: Rng) -> None:
     """Strided 3-D input and output, a strided bias, and 16-bit types."""
-    n, k = 45, 384
+    n, k = 205, 384
     x, w = activations(rng, 2 * m, k).astype(dtype), random_matrix(rng, "ternary", n, k)
     bias, step = rng.standard_normal(n).astype(dtype), 1 + m % 2
     with guarded(np.zeros((2, m, n), dtype), device, step) as out:
@@ -112,7 +120,7 @@ def _views(dtype: type, rule: Rule, m: int, device: str, rng: Rng) -> None:
 
 def _int8_accuracy(coding: str, m: int, device: str, rng: Rng) -> None:
     """On enough rows to tell, calls of `m` rows are as accurate as a scale per 32."""
-    x, w = activations(rng, 96, 2048), random_matrix(rng, coding, 128, 2048)
+    x, w = activations(rng, 96, 2048), random_matrix(rng, coding, 256, 2048)
     x /= np.linalg.norm(x, axis=1, keepdims=True)
     packed = PackedMatrix(w, device)
     parts = [linear(to_device(x[i : i + m], device), packed, activations="int8") for i in range(0, len(x), m)]
@@ -123,7 +131,7 @@ def _int8_accuracy(coding: str, m: int, device: str, rng: Rng) -> None:
 
 def _outliers(m: int, device: str, rng: Rng) -> None:
     """Huge inputs that meet zero weights must not cost their neighbours any accuracy."""
-    n, k, loud = 40, 640, [3, 200, 201, 639]
+    n, k, loud = 200, 640, [3, 200, 201, 639]
     codes = rng.integers(0, 3, (n, k), np.uint8)
     codes[:, loud] = 1
     silent = replace(random_matrix(rng, "ternary", n, k), codes=pack_codes(codes, 2))
@@ -136,7 +144,7 @@ def _outliers(m: int, device: str, rng: Rng) -> None:
 
 
 def _magnitudes(rule: Rule, m: int, device: str, rng: Rng) -> None:
-    w = random_matrix(rng, "ternary", 48, 512)
+    w = random_matrix(rng, "ternary", 200, 512)
     for size in 0.0, 1e-25, 1e-7, 1e25:
         x = activations(rng, m, 512) * np.float32(size)
         x[:, 128:288] = 0
@@ -145,7 +153,7 @@ def _magnitudes(rule: Rule, m: int, device: str, rng: Rng) -> None:
 
 def _non_finite(rule: Rule, m: int, device: str, rng: Rng) -> None:
     for coding, poison in ("ternary", np.nan), ("ternary_row", np.inf), ("binary", -np.inf):
-        x, w = activations(rng, m, 300), random_matrix(rng, coding, 40, 300)
+        x, w = activations(rng, m, 300), random_matrix(rng, coding, 200, 300)
         x[m // 2, rng.integers(300)] = poison
         y, clean = _product(x, w, rule, device), np.arange(m) != m // 2
         require(not np.isfinite(y[m // 2]).any(), f"an input of {poison} left finite outputs in its row")
@@ -156,9 +164,10 @@ def _non_finite(rule: Rule, m: int, device: str, rng: Rng) -> None:
 def _extremes(coding: str, rule: Rule, m: int, k: int, device: str, rng: Rng) -> None:
     """The largest and smallest codes against the largest activations, all the way along K."""
     w = random_matrix(rng, coding, 2, 32)
-    codes = np.broadcast_to(np.array([[255], [0]], np.uint8), (2, k * w.bits // 8))
+    n, top = 2 if k == MAX_COLUMNS else 192, 0xAA if coding == "ternary" else 0xFF
+    codes = np.broadcast_to(np.resize(np.array([top, 0], np.uint8), (n, 1)), (n, k * w.bits // 8))
     group = CODINGS[coding][2] or k
-    w = CodedMatrix(codes, np.ones((2, k // group), w.scales.dtype), k, w.bits, w.zero, group)
+    w = CodedMatrix(codes, np.ones((n, k // group), w.scales.dtype), k, w.bits, w.zero, group)
     signs = np.resize(np.array([127, -127], np.float32), (m, 1))
     y = _product(np.repeat(signs, k, axis=1), w, rule, device)
     exact = signs.astype(np.float64) * k * w.levels()[:, 0]
@@ -169,7 +178,7 @@ def _ties(m: int, device: str, rng: Rng) -> None:
     """The training rule rounds halves to even, and with unit scales the sums are whole numbers."""
     x = (rng.integers(-127, 127, (m, 512)) + 0.5).astype(np.float32)
     x[:, 0] = 127
-    w = replace(random_matrix(rng, "ternary_row", 32, 512), scales=np.ones((32, 1), np.float32))
+    w = replace(random_matrix(rng, "ternary_row", 200, 512), scales=np.ones((200, 1), np.float32))
     require_close(_product(x, w, "int8_per_token", device), np.rint(x) @ w.levels().T.astype(float), 1e-7)
 
 
@@ -196,7 +205,7 @@ def cases() -> Iterator[Case]:
         for m in 1, 20:
             yield case(f"magnitudes-{rule}-{m}", _magnitudes, rule, m)
             yield case(f"non_finite-{rule}-{m}", _non_finite, rule, m)
-            for coding in "ternary", "binary", "q4_0", "q8_0":
+            for coding in "ternary", "code3", "binary", "q4_0", "q8_0":
                 common = m == 1 and (coding, rule) in COMMON
                 yield case(f"{coding}-extremes-{rule}-{m}", _extremes, coding, rule, m, 32768, common=common)
         for coding in "ternary_row", "binary_row":

@@ -25,6 +25,7 @@ from tritwise.backends.cpu.simd.language import OPTIONS
 
 log = logging.getLogger("tritwise.compile")  # one INFO record for each kernel that was not on disk
 lock = threading.RLock()
+LOCK_SECONDS = 10  # a kernel compiles in less
 
 Kernel = Callable[[int, int, int, int], None]  # (arguments, first unit, end unit, the thread's scratch)
 _SIGNATURE = numba.void(*[numba.intp] * 4)
@@ -47,8 +48,8 @@ def compiled(make: Callable[..., Kernel], *constants: Hashable) -> int:
 
 @cache
 def cache_folder() -> Path:
-    digest = hashlib.sha256(numba.__version__.encode())
-    for source in sorted(Path(__file__).parent.glob("*/*.py")) + [Path(__file__).with_name("pool.py")]:
+    digest, here = hashlib.sha256(numba.__version__.encode()), Path(__file__).parent
+    for source in (*sorted(here.glob("*/*.py")), here / "pool.py", here.parent.parent / "step.py"):
         digest.update(source.read_bytes())
     root = os.environ.get("TRITWISE_CACHE_DIR") or user_cache_path("tritwise", appauthor=False)
     return Path(root, "kernels", f"{ISA.name}-{digest.hexdigest()[:16]}")
@@ -57,7 +58,7 @@ def cache_folder() -> Path:
 def _load_or_compile(kernel: Kernel) -> Any:
     try:
         cache_folder().mkdir(parents=True, exist_ok=True)
-        with FileLock(cache_folder().with_suffix(".lock")):
+        with FileLock(cache_folder().with_suffix(".lock"), timeout=LOCK_SECONDS):
             try:
                 return _through_cache(kernel)
             except numba.errors.NumbaError:
@@ -65,7 +66,7 @@ def _load_or_compile(kernel: Kernel) -> Any:
             except Exception:  # a damaged cache can fail in any way
                 shutil.rmtree(cache_folder())
                 return _through_cache(kernel)
-    except (OSError, RuntimeError):  # no home, or a read-only or full disk
+    except (OSError, RuntimeError):  # no home, a read-only or full disk, or a stopped process has the lock
         return numba.cfunc(_SIGNATURE, **OPTIONS)(kernel)
 
 

@@ -43,14 +43,14 @@ class Job:
         self._stages: list[tuple[int, Any, int, int]] = []
         self._costs: list[int] = []
         self._scratch_bytes = self._workspace_bytes = 0
-        self._regions: dict[tuple[Any, int], int] = {}
+        self._regions: dict[Any, tuple[int, int]] = {}
 
     def workspace(self, purpose: Any, nbytes: int) -> int:
-        """Memory for passing data between stages. Asking again for the same gives the same."""
-        if (purpose, nbytes) not in self._regions:
-            self._regions[purpose, nbytes] = operand(-1) + self._workspace_bytes
+        """Memory for passing data between stages. Asking again gives the same, if it is large enough."""
+        if nbytes > self._regions.get(purpose, (0, -1))[1]:
+            self._regions[purpose] = operand(-1) + self._workspace_bytes, nbytes
             self._workspace_bytes += round_up(nbytes, ALIGNMENT)
-        return self._regions[purpose, nbytes]
+        return self._regions[purpose][0]
 
     def add(self, kernel: int, arguments: Any, units: int, unit_cost: int, scratch_bytes: int = 0) -> None:
         """A stage: `kernel` runs on ranges of `units`, when the stage before has finished."""

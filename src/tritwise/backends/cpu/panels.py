@@ -14,7 +14,7 @@ import numpy as np
 
 from tritwise.backends.base import Packed
 from tritwise.backends.cpu.memory import Buffer, round_up
-from tritwise.backends.cpu.simd.dot import PANEL, RUN
+from tritwise.backends.cpu.simd.tile import PANEL, RUN
 from tritwise.backends.cpu.tiles import MAX_PANELS
 from tritwise.coded import CodedMatrix, Coding, pack_codes, unpack_codes
 
@@ -25,7 +25,9 @@ SLAB_BYTES = 1 << 19  # repacked at a time, so that temporaries stay in cache
 class Layout:
     """Sizes that follow from a coding. There is one object for each, so they compare quickly."""
 
-    def __init__(self, coding: Coding) -> None:
+    def __init__(self, coding: Coding, has_code_3: bool = False) -> None:
+        # Whether every weight is its scale times -1, 0 or +1, which the fastest kernels count on.
+        self.signs = coding.bits <= 2 and coding.zero == 1 and not (coding.has_minimums or has_code_3)
         self.rows, self.columns = coding.shape
         self.groups, self.scale_dtype = coding.groups, coding.scale_dtype
         self.block = MAX_BLOCK if coding.bits <= 2 else RUN  # columns that share an activation step
@@ -79,7 +81,13 @@ def pack_rows(
         part, count = read(rows), rows.stop - rows.start
         codes = part.codes if layout.bits == part.bits else pack_codes(2 * unpack_codes(part.codes, 1), 2)
         codes = _padded(codes, count, layout.padded_columns * layout.bits // 8)
-        words[...] = codes.view(np.uint32).reshape(words.shape)
+        words[...] = (flat := codes.view(np.uint32)).reshape(words.shape)
+        if (
+            coding.bits == 2
+            and panels.layout.signs
+            and np.bitwise_or.reduce(flat & flat >> 1, None) & 0x55555555
+        ):
+            panels.layout = layout_of(coding, True)
         for target, values in zip(scales, (part.scales, part.minimums), strict=False):
             assert values is not None
             target[...] = _padded(values, count, layout.groups).reshape(target.shape)

@@ -1,17 +1,19 @@
 """Turns a product into stages of a job. The public kernels and the plan both come through here."""
 
+from math import gcd
 from typing import NamedTuple
 
 import numpy as np
 
 from tritwise.backends.cpu.compiler import compiled
 from tritwise.backends.cpu.job import Job, Rows
-from tritwise.backends.cpu.kernels import dense, epilogue, packed, prepare
+from tritwise.backends.cpu.kernels import dense, epilogue, packed, prepare, tables
+from tritwise.backends.cpu.kernels.matrix import LINE, MATRIX_FIELDS
 from tritwise.backends.cpu.memory import address_of, round_up
 from tritwise.backends.cpu.panels import Layout
-from tritwise.backends.cpu.simd.dot import PANEL, RUN, Tile
 from tritwise.backends.cpu.simd.floats import BF16, F32, KINDS
-from tritwise.backends.cpu.simd.isa import LANES
+from tritwise.backends.cpu.simd.isa import ISA, LANES
+from tritwise.backends.cpu.simd.tile import PANEL, RUN, Tile
 from tritwise.backends.cpu.tiles import TILES
 from tritwise.plan import Gate, Rule
 
@@ -19,6 +21,9 @@ RULES = {"float": prepare.LIMBS, "int8": prepare.PER_RUN, "int8_per_token": prep
 GATES = {None: epilogue.NO_GATE, "silu": epilogue.SILU, "relu2": epilogue.RELU2}
 MANY_TOKENS = 24  # from here on, spreading the codes to bytes pays
 BAND_BYTES = 160 << 10  # of spread codes in a unit, for an L2 cache of 512 KiB or more
+TABLE_PANELS = 80  # in a band of look-ups, whose sums must stay in that cache too
+MIN_TABLE_ROWS = 192  # fewer do not repay building the tables
+MAX_TABLE_COLUMNS = 1 << 15  # as many as one chain of float32 sums keeps its accuracy for
 MAX_SPREAD_BYTES = 4 << 20  # for a single tile
 PREPARED_BYTES = 8 << 20  # of activations at a time, for the L3 cache
 MACS_PER_COST = 8  # int8 multiply-adds that take as long as a byte from memory
@@ -31,18 +36,23 @@ class Input(NamedTuple):
     gain: int = 0  # the address of an RMS norm's, if there is one
     eps: float = 0.0
 
+    def part(self, first: int, count: int) -> "Input":
+        return self._replace(rows=self.rows.below(first), count=count)
+
 
 class Output(NamedTuple):
     rows: Rows
     bias: Rows = NOTHING
-    residual: int = 0
+    accumulate: bool = False
     gate: Gate | None = None
 
-    def fields(self, first: int, count: int, outputs: int) -> tuple[int, ...]:
-        """`epilogue.FIELDS`, for `count` rows from `first` on."""
-        residual = self.residual and self.residual + first * self.rows.row_stride
+    def below(self, rows: int) -> "Output":
+        return self._replace(rows=self.rows.below(rows))
+
+    def fields(self, count: int, outputs: int) -> tuple[int, ...]:
+        """`epilogue.FIELDS`."""
         bias = self.bias.address, self.bias.stride, self.bias.kind
-        return *self.rows.below(first), *bias, residual, GATES[self.gate], count, outputs
+        return *self.rows, *bias, self.accumulate, GATES[self.gate], count, outputs
 
 
 def rows_of(matrix: np.ndarray) -> Rows:
@@ -50,51 +60,99 @@ def rows_of(matrix: np.ndarray) -> Rows:
 
 
 def matrix_fields(w: int, layout: Layout) -> tuple[int, ...]:
-    return w, *(getattr(layout, name) for name, _ in packed.MATRIX_FIELDS[1:])
+    return w, *(getattr(layout, name) for name, _ in MATRIX_FIELDS[1:])
 
 
 def add_packed(job: Job, x: Input, w: int, layout: Layout, rule: Rule, out: Output) -> None:
-    limbs = prepare.LIMB_COUNT if rule == "float" else 1
-    padded = layout.padded_columns
-    whole_rows = rule == "int8_per_token" and layout.bits <= 2  # wider codes would overflow int32
-    span = layout.group_columns // layout.block if whole_rows else 1
-    blocks = padded // layout.block
-    spread_bytes = layout.groups * packed.SPREAD_HEADER + PANEL * padded
-    most = min(x.count, max(12, PREPARED_BYTES // (limbs * padded) // 12 * 12))
-    for first in range(0, x.count, most):
-        count = min(most, x.count - first)
-        tile = _tile(layout, rule, count, spread_bytes)
-        units = round_up(count, tile.tokens // limbs)
-        ready = job.workspace("prepared", (most + 5) * limbs * blocks * tile.token_bytes)
-        outliers = job.workspace("outliers", (most + 5) * 8 * (padded + 1)) if limbs > 1 else 0
-        source = prepare.Source(
-            *x.rows.below(first), layout.columns, padded, x.gain, x.eps, ready,
-            count, RULES[rule], tile.tokens, layout.block, span, layout.zero, outliers,
-        )  # fmt: skip
-        kernel = compiled(prepare.prepare_packed, layout.bits, min(RUN, layout.block))
-        job.add(kernel, source, units, 16 * limbs * padded, 4 * padded)
+    """Rows go in batches whose activations fit the L3 cache, each by the kernel that suits its size."""
+    tile_rows = tables.HALF if rule == "float" else tables.TOKENS
+    batch = PREPARED_BYTES // (layout.padded_columns * (4 if rule == "float" else 2))
+    batch = max(12, batch // 96 * 96 or batch)  # whole tiles, of either kernel
+    for first in range(0, x.count, batch):
+        count = min(batch, x.count - first)
+        # A tile of look-ups costs the same however few of its tokens are used.
+        looked_up = (
+            min(count, (count + tile_rows // 2 - 1) // tile_rows * tile_rows) if _tabulates(layout) else 0
+        )
+        for add, start, rows in (_add_tables, 0, looked_up), (_add_dots, looked_up, count - looked_up):
+            if rows:
+                add(job, x.part(first + start, rows), w, layout, rule, out.below(first + start))
 
-        tiles, band, scratch = layout.panels // tile.panels, 1, packed.BAND
-        if tile.unpacked:
-            band = max(1, min(BAND_BYTES // (tile.panels * spread_bytes), tiles // (8 * job.threads)))
-            scratch += band * tile.panels * spread_bytes
-        fields = *out.fields(first, count, layout.rows), *matrix_fields(w, layout)
-        cost = band * tile.panels * max(layout.panel_bytes, PANEL * padded * count * limbs // MACS_PER_COST)
-        arguments = packed.Product(*fields, ready, span, outliers, tiles, band)
-        job.add(compiled(packed.packed_product, tile), arguments, -(-tiles // band), cost, scratch)
+
+def _tabulates(layout: Layout) -> bool:
+    shape = layout.block >= 2 * tables.PASS and layout.rows >= MIN_TABLE_ROWS
+    return layout.signs and layout.bits in TILES.tables and shape and layout.columns <= MAX_TABLE_COLUMNS
+
+
+def _source(job: Job, x: Input, layout: Layout, rule: Rule, rows: int, nbytes: int) -> prepare.Source:
+    """For `rows` rows, padding included, that take `nbytes` once they are prepared."""
+    padded = layout.padded_columns
+    outliers = job.workspace("outliers", 8 * rows * (padded + 1)) if rule == "float" else 0
+    fields = *x.rows, layout.columns, padded, x.gain, x.eps, job.workspace("prepared", nbytes), x.count
+    return prepare.Source(*fields, RULES[rule], block=layout.block, zero=layout.zero, outliers=outliers)
+
+
+def _add_dots(job: Job, x: Input, w: int, layout: Layout, rule: Rule, out: Output) -> None:
+    limbs, padded = prepare.LIMB_COUNT if rule == "float" else 1, layout.padded_columns
+    spread_bytes = layout.groups * packed.SPREAD_HEADER + PANEL * padded
+    tile = _tile(layout, rule, x.count, spread_bytes)
+    rows = round_up(x.count, tile.tokens // limbs)
+    whole_groups = rule == "int8_per_token" and layout.bits <= 2  # wider codes would overflow int32
+    span = layout.group_columns // layout.block if whole_groups else 1
+    source = _source(job, x, layout, rule, rows, rows * limbs * padded // layout.block * tile.token_bytes)
+    kernel = compiled(prepare.prepare_packed, layout.bits, min(RUN, layout.block), tile.shuffled)
+    job.add(
+        kernel, source._replace(tokens=tile.tokens, span=span), rows, 16 * limbs * padded, 4 * padded + LINE
+    )
+
+    tiles, band, scratch = layout.panels // tile.panels, 1, packed.BAND
+    if tile.unpacked:
+        band = max(1, min(BAND_BYTES // (tile.panels * spread_bytes), tiles // (8 * job.threads)))
+        scratch += band * tile.panels * spread_bytes
+    fields = *out.fields(x.count, layout.rows), *matrix_fields(w, layout)
+    arguments = packed.Product(*fields, source.target, span, source.outliers, tiles, band)
+    cost = band * tile.panels * max(layout.panel_bytes, PANEL * padded * x.count * limbs // MACS_PER_COST)
+    job.add(compiled(packed.packed_product, tile), arguments, -(-tiles // band), cost, scratch)
 
 
 def _tile(layout: Layout, rule: Rule, count: int, spread_bytes: int) -> Tile:
     multiplied = rule == "int8" and layout.block > RUN
+    shuffled = layout.signs and layout.bits == 1 and ISA.dot == "pmaddubsw"
     tokens = count * prepare.LIMB_COUNT if rule == "float" else count
     wide, panels = TILES.unpacked
-    if tokens >= MANY_TOKENS and layout.bits < 8 and panels * spread_bytes <= MAX_SPREAD_BYTES:
+    if (
+        tokens >= MANY_TOKENS
+        and layout.bits < 8
+        and not shuffled
+        and panels * spread_bytes <= MAX_SPREAD_BYTES
+    ):
         return Tile(layout.bits, layout.block, multiplied, wide, panels, unpacked=True)
     if rule == "float":
         tokens = prepare.LIMB_COUNT
     elif tokens > 4:  # a pass over the weights costs about as much as a token
         tokens = min(4, 3, key=lambda each: -(-count // each) * (each + 1))
+    if shuffled:  # four registers of rows
+        return Tile(1, layout.block, False, tokens, 4 * LANES // PANEL, shuffled=True)
     return Tile(layout.bits, layout.block, multiplied, tokens, TILES.streaming[tokens])
+
+
+def _add_tables(job: Job, x: Input, w: int, layout: Layout, rule: Rule, out: Output) -> None:
+    padded, tile_rows = layout.padded_columns, tables.HALF if rule == "float" else tables.TOKENS
+    tiles, block_bytes = -(-x.count // tile_rows), LINE * layout.block + tables.STEPS
+    source = _source(job, x, layout, rule, tiles * tile_rows, tiles * padded // layout.block * block_bytes)
+    scratch = LINE * (layout.block + 1) + tables.HALF * (4 * padded + LINE)
+    job.add(compiled(tables.prepare_tables), source, tiles * tile_rows // tables.HALF, 256 * padded, scratch)
+
+    # As few bands as share evenly among the threads: each builds the tables anew.
+    bands = round_up(-(-layout.panels // TABLE_PANELS), job.threads // gcd(job.threads, tiles))
+    band = -(-layout.panels // bands)
+    fields = *out.fields(x.count, layout.rows), *matrix_fields(w, layout)
+    arguments = tables.TableProduct(
+        *fields, source.outliers, source.target, layout.block, layout.panels, band
+    )
+    cost, scratch = 2 * band * PANEL * padded, tables.SUMS + band * PANEL * tables.ROW_BYTES
+    kernel = compiled(tables.table_product, tables.Table(layout.bits))
+    job.add(kernel, arguments, tiles * -(-layout.panels // band), cost, scratch)
 
 
 def add_dense(job: Job, x: Input, w: Rows, shape: tuple[int, int], out: Output) -> None:
@@ -110,7 +168,7 @@ def add_dense(job: Job, x: Input, w: Rows, shape: tuple[int, int], out: Output) 
         source = prepare.Source(*x.rows.below(first), columns, padded, x.gain, x.eps, ready, count)
         kernel = compiled(prepare.prepare_dense, LANES, 2 if w.kind == BF16 else 1)
         job.add(kernel, source, round_up(count, tokens), 8 * padded)
-        fields = *out.fields(first, count, outputs), w.address, w.row_stride, columns, ready, padded
+        fields = *out.below(first).fields(count, outputs), w.address, w.row_stride, columns, ready, padded
         cost = min(outputs, dense.BAND) * columns * max(4 if w.kind == F32 else 2, count // 2)
         kernel = compiled(dense.dense_product, tile)
         job.add(kernel, dense.DenseProduct(*fields), -(-outputs // dense.BAND), cost, dense.SCRATCH_BYTES)

@@ -10,7 +10,7 @@ from tritwise.backends.cpu import panels, shortlist
 from tritwise.backends.cpu.attention import Cache, Tiling
 from tritwise.backends.cpu.compiler import compiled
 from tritwise.backends.cpu.job import Job, Rows, operand
-from tritwise.backends.cpu.kernels import packed
+from tritwise.backends.cpu.kernels import matrix
 from tritwise.backends.cpu.kernels.rows import Gather, gather_rows
 from tritwise.backends.cpu.memory import Arena, Constants, address_of, round_up
 from tritwise.backends.cpu.products import Input, Output, add_dense, add_packed, matrix_fields, rows_of
@@ -37,10 +37,11 @@ class CpuProgram(Program):
             self._last_reader.update(dict.fromkeys(_reads(op), op))
             weight = op.table if isinstance(op, Embed) else op.weight if isinstance(op, Linear) else None
             if weight and weight not in self._weights:
-                matrix = weight.read()
-                coded = isinstance(matrix, CodedMatrix)
+                host = weight.read()
                 self._weights[weight] = (
-                    panels.pack(matrix, arena.take) if coded else np.ascontiguousarray(matrix)
+                    panels.pack(host, arena.take)
+                    if isinstance(host, CodedMatrix)
+                    else np.ascontiguousarray(host)
                 )
         self._jobs: dict[tuple, Job] = {}
         self._sampled: dict[int, int] = {}
@@ -123,7 +124,7 @@ class CpuProgram(Program):
         if not x.count:
             return
         x, w = Input(x.rows, x.count, *self._constants.norm(op.x.norm)), self._weights[op.weight]
-        output = Output(out, residual=out.address if op.residual else 0, gate=op.gate)
+        output = Output(out, accumulate=op.residual is not None, gate=op.gate)
         if isinstance(w, np.ndarray):
             add_dense(job, x, rows_of(w), op.weight.shape, output)
         else:
@@ -134,10 +135,10 @@ class CpuProgram(Program):
         if isinstance(table, np.ndarray):
             _add_gather(job, rows_of(table), op.width, TOKENS, out, count)
         else:
-            lookup = packed.Lookup(
+            lookup = matrix.Lookup(
                 *matrix_fields(table.buffer.address, table.layout), op.width, TOKENS, *out[:2]
             )
-            job.add(compiled(packed.packed_rows), lookup, count, 64 * op.width)
+            job.add(compiled(matrix.packed_rows), lookup, count, 64 * op.width)
 
 
 _EVERY_ROW = np.arange(MAX_OUTPUTS, dtype=np.int32)

@@ -11,11 +11,11 @@ from tritwise.backends.cpu.simd.vector import Vec, every_other, load, maximum, s
 NO_GATE, SILU, RELU2 = range(3)
 SPARE_BYTES = 4 * WIDTH  # of scratch
 
-# Arguments of a product begin with these fields. With a gate or a residual, `out` is contiguous float32.
+# Arguments of a product begin with these fields. With `gate` or `accumulate`, `out` is contiguous float32.
 FIELDS = [
     *[(name, int) for name in ("out", "out_row_stride", "out_stride", "out_kind")],
     *[(name, int) for name in ("bias", "bias_stride", "bias_kind")],  # or 0
-    ("residual", int),  # laid out like `out`, or 0
+    ("accumulate", int),  # whether to add to what `out` holds
     ("gate", int),
     ("rows", int),  # M
     ("outputs", int),  # N
@@ -28,8 +28,8 @@ def finish(a: Any, y: Vec, row: int, column: int, count: int, spare: int) -> Non
     at = row * a.out_row_stride + (column // 2 if a.gate else column) * a.out_stride
     if a.bias:
         y += load_floats(a.bias + column * a.bias_stride, a.bias_kind, a.bias_stride, count)
-    if a.residual:
-        y += load_floats(a.residual + at, F32, 4, count)
+    if a.accumulate:
+        y += load_floats(a.out + at, F32, 4, count)
     if a.gate:
         gate, up = every_other(y, 0), every_other(y, 1)
         positive = maximum(gate, 0.0)

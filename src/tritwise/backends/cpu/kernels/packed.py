@@ -13,42 +13,29 @@ from numba import float32, int32, uint16
 
 from tritwise.backends.cpu.compiler import Kernel
 from tritwise.backends.cpu.kernels import epilogue
+from tritwise.backends.cpu.kernels.matrix import LINE, MATRIX_FIELDS, group_header, write_panel
 from tritwise.backends.cpu.kernels.prepare import LIMB_COUNT, MULTIPLIERS, OFFSET, STEP, TOTAL
-from tritwise.backends.cpu.simd.dot import PANEL, Tile, dot
+from tritwise.backends.cpu.simd.dot import dot
 from tritwise.backends.cpu.simd.floats import from_half
-from tritwise.backends.cpu.simd.language import get, helper, inline, prefetch, put, read
+from tritwise.backends.cpu.simd.language import helper, inline, prefetch, read
+from tritwise.backends.cpu.simd.tile import NOTE_BYTES, PANEL, Tile
 from tritwise.backends.cpu.simd.vector import (
     Vec,
     convert,
     fma,
-    lane,
     load,
     load_across,
     load_down,
+    load_rows,
     store,
     store_rows,
     zeros,
 )
 
-LINE = 64  # bytes: a word of codes for each row of a panel, or a panel's sums for one token
-AHEAD = 1024  # how far each stream is prefetched
+AHEAD = 1536  # how far each stream is prefetched
+CHAIN = 192  # float32 additions before a sum starts afresh: two levels keep the longest rows accurate
 BAND = 4096  # offset in scratch of the spread codes; before them lie a tile's sums
 SPREAD_HEADER = 2 * LINE  # scales and minimums as float32
-
-# A matrix in panels; `panels.Layout` explains them.
-MATRIX_FIELDS = [
-    (name, int)
-    for name in (
-        "w",
-        "bits",
-        "zero",
-        "groups",
-        "group_columns",
-        "scale_bytes",
-        "header_bytes",
-        "record_bytes",
-    )
-]
 
 Product = NamedTuple(  # type: ignore[misc]
     "Product",
@@ -72,19 +59,27 @@ def _scales(tile: Tile, at: int, panel_bytes: int, half: bool) -> Vec:
 
 
 @inline
-def _tile_sums(tile: Tile, a: Product, w: int, panel_bytes: int, x: int) -> Vec:
-    """float32 [token, panel, row], over all of K."""
+def _add_to(tile: Tile, at: int, sums: Vec) -> None:
+    before = load_rows(float32, at, PANEL, tile.tokens, tile.panels, tile.panels * LINE)
+    store_rows(at, before + sums, tile.panels * LINE)
+
+
+@inline
+def _tile_sums(tile: Tile, a: Product, w: int, panel_bytes: int, x: int, out: int) -> None:
+    """Store float32 [token, panel, row], summed over all of K."""
     half = not tile.unpacked and a.scale_bytes < LINE
     span = 1 if tile.multiplied else a.span
     spans = a.group_columns // (tile.block * span)
     total = zeros(float32, tile.tokens, tile.panels, PANEL)
+    store_rows(out, total, tile.panels * LINE)
+    chain = CHAIN
     for _ in range(a.groups):
         header = w
         w += SPREAD_HEADER if tile.unpacked else a.header_bytes
         for _ in range(spans):
             sums, note = zeros(int32, tile.tokens, tile.panels, PANEL), 0
             for _ in range(span):
-                note = x + tile.block
+                note = x + tile.token_bytes - NOTE_BYTES
                 for run in range(tile.block // tile.run):
                     for panel in range(0 if tile.unpacked else tile.panels):
                         for line in range(0, tile.run_bytes, LINE):
@@ -100,24 +95,11 @@ def _tile_sums(tile: Tile, a: Product, w: int, panel_bytes: int, x: int) -> Vec:
                 total = fma(
                     load_down(float32, note + TOTAL, 1, tile.tokens, tile.token_bytes), minimums, total
                 )
-    return total
-
-
-@inline
-def _header(a: Product, record: int, which: int) -> Vec:
-    """A record's scales (0) or minimums (1)."""
-    at = record + which * a.scale_bytes
-    return from_half(load(uint16, at, PANEL)) if a.scale_bytes < LINE else load(float32, at, PANEL)
-
-
-@inline
-def _column(a: Product, panel: int, column: int) -> Vec:
-    """A panel's 16 weights in one column."""
-    group, inside = divmod(column, a.group_columns)
-    record, bit = a.w + (panel * a.groups + group) * a.record_bytes, inside * a.bits
-    codes = load(int32, record + a.header_bytes + bit // 32 * LINE, PANEL) >> bit % 32 & (1 << a.bits) - 1
-    weights = convert(codes * (2 if a.bits == 1 else 1) - a.zero, float32) * _header(a, record, 0)
-    return weights - _header(a, record, 1) if a.header_bytes > a.scale_bytes else weights
+            chain -= 1
+            if chain == 0:
+                _add_to(tile, out, total)
+                total, chain = zeros(float32, tile.tokens, tile.panels, PANEL), CHAIN
+    _add_to(tile, out, total)
 
 
 @helper
@@ -131,11 +113,7 @@ def _write(arguments: int, sums: int, tokens: int, panels: int, row: int, panel:
             y = load(float32, at, PANEL)
             if a.outliers:
                 y += load(float32, at + token_bytes, PANEL) + load(float32, at + 2 * token_bytes, PANEL)
-                pairs = a.outliers + 8 * (row + token) * (a.groups * a.group_columns + 1)
-                for pair in range(pairs + 8, pairs + 8 + 8 * get(int32, pairs), 8):
-                    y = fma(_column(a, own, get(int32, pair)), get(float32, pair + 4), y)
-            if own * PANEL < a.outputs:
-                epilogue.finish(a, y, row + token, own * PANEL, a.outputs - own * PANEL, at)
+            write_panel(a, y, row + token, own, at)
 
 
 @inline
@@ -143,9 +121,9 @@ def _spread(tile: Tile, a: Product, record: int, records: int, target: int) -> N
     """Rewrite records with float32 headers and a byte for each code."""
     mask = ((1 << tile.bits) - 1) * 0x01010101
     for _ in range(records):
-        store(target, _header(a, record, 0))
+        store(target, group_header(a, record, 0))
         if a.header_bytes > a.scale_bytes:
-            store(target + LINE, _header(a, record, 1))
+            store(target + LINE, group_header(a, record, 1))
         target += SPREAD_HEADER
         for at in range(record + a.header_bytes, record + a.record_bytes, LINE):
             prefetch(at + 2 * AHEAD)
@@ -177,26 +155,8 @@ def packed_product(tile: Tile) -> Kernel:
                     else:
                         panel, spacing = start + i, a.tiles
                         w, apart = a.w + panel * panel_bytes, spacing * panel_bytes
-                    store_rows(scratch, _tile_sums(tile, a, w, apart, x), tile.panels * LINE)
+                    _tile_sums(tile, a, w, apart, x, scratch)
                     _write(arguments, scratch, tile.tokens, tile.panels, row, panel, spacing)
                 x += x_bytes
-
-    return kernel
-
-
-Lookup = NamedTuple(  # type: ignore[misc]
-    "Lookup", [*MATRIX_FIELDS, ("columns", int), ("indices", int), ("out", int), ("out_stride", int)]
-)
-
-
-def packed_rows() -> Kernel:
-    """out[i] = w[indices[i]], as float32."""
-
-    def kernel(arguments: int, first: int, end: int, scratch: int) -> None:
-        a = read(Lookup, arguments)
-        for i in range(first, end):
-            panel, row = divmod(get(int32, a.indices + 4 * i), PANEL)
-            for column in range(a.columns):
-                put(float32, a.out + i * a.out_stride + 4 * column, lane(_column(a, panel, column), row))
 
     return kernel

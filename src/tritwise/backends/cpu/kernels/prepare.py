@@ -7,14 +7,15 @@ Rules   PER_RUN has a float step for each block and an integer multiplier for ea
         LIMBS writes a value as three digits in base 254, which run as three tokens. The digits keep
         6e-8 of a block's largest value, so values that dwarf the rest go to a list of outliers instead.
         PER_TOKEN is BitNet's rule.
+        For shuffles, a block's step makes the largest sum of four neighbouring magnitudes fill ten
+        bits. That is at most half a scale per 32's step, so it needs no multipliers.
 """
 
 from typing import NamedTuple
 
-from numba import float32, float64, int8, int32
+from numba import float32, float64, int8, int16, int32
 
 from tritwise.backends.cpu.compiler import Kernel
-from tritwise.backends.cpu.simd.dot import MAX_MULTIPLIER, MULTIPLIER_FORM, NOTE_BYTES, RUN
 from tritwise.backends.cpu.simd.floats import (
     INFINITY_BITS,
     ROUNDER,
@@ -24,12 +25,16 @@ from tritwise.backends.cpu.simd.floats import (
     read_row,
 )
 from tritwise.backends.cpu.simd.language import get, helper, inline, put, read
+from tritwise.backends.cpu.simd.shuffles import HALF_BITS, MAX_ENTRY
+from tritwise.backends.cpu.simd.tile import MAX_MULTIPLIER, MULTIPLIER_FORM, NOTE_BYTES, RUN
 from tritwise.backends.cpu.simd.vector import (
     Vec,
     convert,
     deal,
+    every_other,
     fma,
     lane,
+    lane_numbers,
     load,
     max_of,
     maximum,
@@ -49,6 +54,8 @@ OFFSET = 4  # int32: -zero * the sum of the activations, which turns a sum over 
 TOTAL = 8  # float32: minus the sum of the activations' values, which the minimums multiply
 MULTIPLIERS = 16  # int32 for each run
 
+QUADS = RUN // 4
+QUAD_BUDGET = MAX_ENTRY // 4 * 4  # leaves room for rounding, which equal values do not need
 LEAST_TOP = 1e-30  # keeps steps normal and their inverses finite
 OUTLIER_BITS = 8 << 23  # an outlier is over 2**8 times the row's lower quartile
 
@@ -152,39 +159,63 @@ def _take_outliers(at: int, count: int, outliers: int) -> None:
 
 
 @inline
-def _whole(rounded: Vec) -> Vec:
-    return view(rounded, int32) - ROUNDER_BITS
+def begin_row(a: Source, row: int, at: int) -> float:
+    """Bring a row to `at`, normed and without its outliers. Under PER_TOKEN, gives the inverse of its step."""
+    _normed_row(a, row, at)
+    if a.rule == LIMBS:
+        _take_outliers(at, a.padded, a.outliers + 8 * row * (a.padded + 1))
+    return float32(127) / float32(max(_top(at, a.padded), 1e-5)) if a.rule == PER_TOKEN else float32(1)
 
 
-def prepare_packed(bits: int, run: int) -> Kernel:
-    planes = 8 // bits
+@inline
+def _top_quad(at: int, count: int) -> float:
+    """The largest sum of four neighbours' magnitudes, or NaN."""
+    tops = zeros(float32, 1, 1, QUADS)
+    for i in range(0, 4 * count, 4 * RUN):
+        sizes = view(magnitude_bits(load(float32, at + i, RUN)), float32) * 0.25
+        pairs = every_other(sizes, 0) + every_other(sizes, 1)
+        tops = maximum(tops, every_other(pairs, 0) + every_other(pairs, 1))
+    return 4.0 * max_of(tops) + 0 * _top(at, count)
+
+
+@inline
+def _write_tables(target: int, wholes: Vec, values: int) -> None:
+    """The tables of `simd/shuffles.py` for a run. `values` is scratch."""
+    entries = convert(lane_numbers(16), int16)
+    store(values, convert(wholes, int16))
+    for quad in range(QUADS):
+        sums = zeros(int16, 1, 1, 16)
+        for i in range(4):
+            sums += maximum(((entries >> i & 1) * 2 - 1) * get(int16, values + 8 * quad + 2 * i), 0)
+        store(target + 32 * quad, convert(sums & (1 << HALF_BITS) - 1, int8))
+        store(target + 32 * quad + 16, convert(sums >> HALF_BITS, int8))
+
+
+def prepare_packed(bits: int, run: int, shuffled: bool) -> Kernel:
+    planes, value_bytes = 8 // bits, 8 if shuffled else 1
 
     def kernel(arguments: int, first: int, end: int, scratch: int) -> None:
         a = read(Source, arguments)
         limbs = LIMB_COUNT if a.rule == LIMBS else 1
-        multiplied = a.rule == PER_RUN and a.block > RUN
-        token_bytes, blocks = a.block + NOTE_BYTES, a.padded // a.block
+        multiplied = a.rule == PER_RUN and a.block > RUN and not shuffled
+        token_bytes, blocks = a.block * value_bytes + NOTE_BYTES, a.padded // a.block
         for row in range(first, end):
-            _normed_row(a, row, scratch)
-            inverse, step = float32(0), 0.0
-            if a.rule == LIMBS:
-                _take_outliers(scratch, a.padded, a.outliers + 8 * row * (a.padded + 1))
-            elif a.rule == PER_TOKEN:
-                inverse = float32(127) / float32(max(_top(scratch, a.padded), 1e-5))
-                step = 1.0 / inverse
+            inverse = begin_row(a, row, scratch)
+            step = 1.0 / inverse
             for limb in range(limbs):
                 tile, token = divmod(row * limbs + limb, a.tokens)
                 at = a.target + (tile * blocks * a.tokens + token) * token_bytes
                 sums, unsummed = zeros(int32, 1, 1, run), a.span
                 for start in range(scratch, scratch + 4 * a.padded, 4 * a.block):
-                    note = at + a.block
+                    note = at + token_bytes - NOTE_BYTES
                     if limb:  # the row now holds what the limb before left over, in that limb's steps
                         inverse, step = (
                             float32(LIMB_BASE),
                             get(float32, note - token_bytes + STEP) / LIMB_BASE,
                         )
                     elif a.rule != PER_TOKEN:
-                        inverse = float32(127 / max(_top(start, a.block), LEAST_TOP))
+                        top = _top_quad(start, a.block) if shuffled else _top(start, a.block)
+                        inverse = float32((QUAD_BUDGET if shuffled else 127) / max(top, LEAST_TOP))
                         step = 1.0 / inverse / (MAX_MULTIPLIER if multiplied else 1)
                     for i in range(0, a.block, run):
                         multiplier = 1
@@ -196,8 +227,13 @@ def prepare_packed(bits: int, run: int) -> Kernel:
                         scaled = load(float32, start + 4 * i, run) * inverse
                         rounded = scaled + ROUNDER
                         store(start + 4 * i, scaled - (rounded - ROUNDER))
-                        store(at + i, deal(convert(_whole(rounded), int8), planes, 4))
-                        sums += _whole(rounded) * multiplier
+                        wholes = view(rounded, int32) - ROUNDER_BITS
+                        if shuffled:
+                            _write_tables(at + 8 * i, wholes, scratch + 4 * a.padded)
+                            sums += maximum(wholes, 0 - wholes)
+                        else:
+                            store(at + i, deal(convert(wholes, int8), planes, 4))
+                            sums += wholes * multiplier
                     unsummed -= 1
                     if unsummed == 0:
                         total = sum_of(sums)

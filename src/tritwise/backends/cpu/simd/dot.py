@@ -17,45 +17,20 @@ from llvmlite import ir
 from numba import types
 
 from tritwise.backends.cpu.simd.isa import HAS_GFNI, ISA, LANES
-from tritwise.backends.cpu.simd.language import I8, I16, I32, I64, Static, call_llvm, pointer, primitive
+from tritwise.backends.cpu.simd.language import I8, I32, I64, call_llvm, primitive
+from tritwise.backends.cpu.simd.shuffles import Shuffles
+from tritwise.backends.cpu.simd.tile import (
+    BYTES,
+    HALVES,
+    MULTIPLIER_FORM,
+    PAIRED,
+    PANEL,
+    WORDS,
+    Emitter,
+    Tile,
+    constant,
+)
 from tritwise.backends.cpu.simd.vector import gather, shuffle, splat
-
-PANEL = 16  # rows
-RUN = 32  # columns that share a multiplier
-MAX_MULTIPLIER = 32767
-PAIRED = ISA.dot in ("pmaddubsw", "portable")  # sums start as int16, two to a row
-MULTIPLIER_FORM = 0x10001 if PAIRED else 1  # a multiplier is stored times this
-NOTE_BYTES = 32  # what follows a token's activations in each block
-WORDS, HALVES, BYTES = (ir.VectorType(kind, LANES * 32 // kind.width) for kind in (I32, I16, I8))
-
-
-@dataclass(frozen=True)
-class Tile(Static):
-    """`tokens` rows of activations by `panels` panels of weights, summed in registers."""
-
-    bits: int  # of a code
-    block: int  # columns that share a step
-    multiplied: bool  # whether each RUN of a block has an integer multiplier as well
-    tokens: int
-    panels: int
-    unpacked: bool = False  # whether the codes have been spread to a byte each
-
-    @property
-    def run(self) -> int:
-        """Columns in one call of `dot`."""
-        return RUN if self.multiplied else self.block
-
-    @property
-    def run_bytes(self) -> int:
-        return PANEL * self.run * (8 if self.unpacked else self.bits) // 8
-
-    @property
-    def token_bytes(self) -> int:
-        return self.block + NOTE_BYTES
-
-    @property
-    def stride(self) -> int:
-        return 2 if self.bits == 1 else 1
 
 
 @dataclass(frozen=True)
@@ -81,21 +56,9 @@ def _planes(tile: Tile) -> list[_Plane]:
     return planes
 
 
-def _constant(kind: ir.VectorType, value: int) -> ir.Constant:
-    return kind([value] * kind.count)
-
-
-class _Emitter:
-    def __init__(self, builder: ir.IRBuilder, tile: Tile) -> None:
-        self.builder, self.tile = builder, tile
-
-    def x86(self, name: str, result: ir.Type, *arguments: ir.Value) -> ir.Value:
-        return call_llvm(self.builder, f"llvm.x86.{name}", result, *arguments)
-
+class _Multiplies(Emitter):
     def broadcast(self, address: ir.Value, offset: int) -> ir.Value:
-        return splat(
-            self.builder, self.builder.load(pointer(self.builder, address, I32, offset), align=1), LANES
-        )
+        return splat(self.builder, self.load(address, offset, I32), LANES)
 
     def extract(self, word: ir.Value, plane: _Plane) -> ir.Value:
         b = self.builder
@@ -103,10 +66,10 @@ class _Emitter:
             return word
         if HAS_GFNI and plane.shift:  # a bit matrix shifts and masks at once
             matrix = sum(1 << plane.shift + bit + 8 * (7 - bit) for bit in range(plane.mask.bit_length()))
-            matrices = b.bitcast(_constant(ir.VectorType(I64, LANES // 2), matrix), BYTES)
+            matrices = b.bitcast(constant(ir.VectorType(I64, LANES // 2), matrix), BYTES)
             moved = self.x86(f"vgf2p8affineqb.{32 * LANES}", BYTES, b.bitcast(word, BYTES), matrices, I8(0))
             return b.bitcast(moved, WORDS)
-        return b.and_(b.lshr(word, _constant(WORDS, plane.shift)), _constant(WORDS, plane.mask * 0x01010101))
+        return b.and_(b.lshr(word, constant(WORDS, plane.shift)), constant(WORDS, plane.mask * 0x01010101))
 
     def multiply_add(self, sums: ir.Value | None, codes: ir.Value, x: ir.Value) -> ir.Value:
         b = self.builder
@@ -116,24 +79,20 @@ class _Emitter:
         if ISA.dot == "sdot":
             return call_llvm(b, "llvm.aarch64.neon.sdot.v4i32.v16i8", WORDS, sums or WORDS(None), *operands)
         if ISA.dot == "pmaddubsw":
-            pairs = self.x86("avx2.pmadd.ub.sw" if LANES == 8 else "avx512.pmaddubs.w.512", HALVES, *operands)
+            pairs = self.pairs(*operands)
             return self.pinned(pairs if sums is None else b.add(sums, pairs))
-        codes, x, eight = b.bitcast(codes, HALVES), b.bitcast(x, HALVES), _constant(HALVES, 8)
-        low = b.mul(b.and_(codes, _constant(HALVES, 0xFF)), b.ashr(b.shl(x, eight), eight))
+        codes, x, eight = b.bitcast(codes, HALVES), b.bitcast(x, HALVES), constant(HALVES, 8)
+        low = b.mul(b.and_(codes, constant(HALVES, 0xFF)), b.ashr(b.shl(x, eight), eight))
         return b.add(b.add(sums or HALVES(None), low), b.mul(b.lshr(codes, eight), b.ashr(x, eight)))
-
-    def pinned(self, vector: ir.Value) -> ir.Value:
-        """Keeps a chain of additions in order. LLVM would make a tree of it, and run out of registers."""
-        return self.builder.asm(ir.FunctionType(vector.type, [vector.type]), "", "=v,0", [vector], True)
 
     def widen(self, sums: ir.Value, multiplier: ir.Value | None) -> ir.Value:
         """Partial sums as int32, times the multiplier."""
         b = self.builder
         if not PAIRED and (multiplier is None or ISA.dot == "sdot"):
             return sums if multiplier is None else b.mul(sums, multiplier)
-        factor = multiplier or _constant(WORDS, MULTIPLIER_FORM)
+        factor = multiplier or constant(WORDS, MULTIPLIER_FORM)
         if ISA.dot == "portable":
-            sixteen = _constant(WORDS, 16)
+            sixteen = constant(WORDS, 16)
             words = b.bitcast(sums, WORDS)
             both = b.add(b.ashr(b.shl(words, sixteen), sixteen), b.ashr(words, sixteen))
             return b.mul(both, b.lshr(factor, sixteen))
@@ -146,9 +105,9 @@ class _Emitter:
         b, sums = self.builder, partial[0]
         for excess, other in partial.items():
             if excess > 0:
-                sums = b.add(sums, b.ashr(other, _constant(other.type, excess)))
+                sums = b.add(sums, b.ashr(other, constant(other.type, excess)))
             elif excess < 0:
-                total = b.add(total, b.shl(self.widen(other, None), _constant(WORDS, -excess)))
+                total = b.add(total, b.shl(self.widen(other, None), constant(WORDS, -excess)))
         return b.add(total, self.widen(sums, multiplier))
 
     def stretches(self, planes: list[_Plane]) -> Iterator[range]:
@@ -163,29 +122,32 @@ class _Emitter:
         length = -(-words // -(-words // most))
         return (range(first, min(first + length, words)) for first in range(0, words, length))
 
-    def dot(
-        self, totals: list[ir.Value], panels: list[ir.Value], x_at: ir.Value, factor_at: ir.Value
-    ) -> None:
-        b, tile, planes = self.builder, self.tile, _planes(self.tile)
-        parts = [(panel, 4 * lane) for panel in panels for lane in range(0, PANEL, LANES)]
-        columns = 4 if tile.unpacked else 32 // tile.bits  # in a word
-        for stretch in self.stretches(planes):
-            partial: list[dict[int, ir.Value]] = [{} for _ in totals]
+    def dot(self, totals: list[ir.Value], x_at: ir.Value, factor_at: ir.Value) -> None:
+        """Update `totals`, which has a register for each token and each part."""
+        tile, planes, parts = self.tile, _planes(self.tile), range(len(self.parts))
+        width = (
+            ISA.registers // 8
+        )  # parts go a few at a time, so that their partial sums fit in the registers
+        for first, stretch in product(parts[::width], self.stretches(planes)):
+            some = parts[first : first + width]
+            cells = [[token * len(parts) + part for part in some] for token in range(tile.tokens)]
+            partial: dict[int, dict[int, ir.Value]] = {cell: {} for row in cells for cell in row}
             if not PAIRED and not tile.multiplied:  # the totals themselves can take the sums
-                partial, totals[:] = [{0: total} for total in totals], [WORDS(None)] * len(totals)
+                for cell, sums in partial.items():
+                    sums[0], totals[cell] = totals[cell], WORDS(None)
             for index in stretch:
-                words = [
-                    b.load(pointer(b, at, WORDS, offset + 4 * PANEL * index), align=1) for at, offset in parts
-                ]
+                words = self.words(some, index)
                 for plane in planes:
                     codes = [self.extract(word, plane) for word in words]
-                    for token in range(tile.tokens):
-                        x = self.broadcast(x_at, token * tile.token_bytes + index * columns + plane.column)
-                        for sums, part in zip(partial[token * len(parts) :], codes, strict=False):
-                            sums[plane.excess] = self.multiply_add(sums.get(plane.excess), part, x)
-            for token in range(tile.tokens):
+                    for token, row in enumerate(cells):
+                        x = self.broadcast(x_at, token * tile.token_bytes + index * tile.word + plane.column)
+                        for cell, part in zip(row, codes, strict=True):
+                            partial[cell][plane.excess] = self.multiply_add(
+                                partial[cell].get(plane.excess), part, x
+                            )
+            for token, row in enumerate(cells):
                 multiplier = self.broadcast(factor_at, token * tile.token_bytes) if tile.multiplied else None
-                for cell in range(token * len(parts), (token + 1) * len(parts)):
+                for cell in row:
                     totals[cell] = self.finish(totals[cell], partial[cell], multiplier)
 
 
@@ -201,7 +163,9 @@ def dot(_: Any, tile: Any, sums: Any, codes_at: Any, panel_bytes: Any, x_at: Any
         pieces = product(cells, range(0, PANEL, LANES))
         totals = [shuffle(builder, cell, range(first, first + LANES)) for cell, first in pieces]
         panels = [builder.add(values[2], builder.mul(values[3], I64(i))) for i in range(sums.columns)]
-        _Emitter(builder, tile.value).dot(totals, panels, values[4], values[5])
+        (Shuffles if tile.value.shuffled else _Multiplies)(builder, tile.value, panels).dot(
+            totals, values[4], values[5]
+        )
         while (lanes := totals[0].type.count) < PANEL:
             halves = zip(totals[::2], totals[1::2], strict=True)
             totals = [shuffle(builder, low, range(2 * lanes), high) for low, high in halves]

@@ -279,6 +279,22 @@ def deal(_: Any, vec: Any, hands: Any, cards: Any) -> Any:
 
 
 @primitive
+def transpose(_: Any, vec: Any) -> Any:
+    """A column of as many vectors as they have lanes, mirrored at its diagonal."""
+
+    def emit(context: Any, builder: ir.IRBuilder, signature: Any, values: Any) -> ir.Value:
+        rows, lanes = [builder.extract_value(values[0], index) for index in range(vec.rows)], range(vec.lanes)
+        for size in (1 << bit for bit in range(vec.lanes.bit_length() - 1)):  # swap squares of each size
+            upper = [i - size + vec.lanes if i & size else i for i in lanes]
+            lower = [i + vec.lanes if i & size else i + size for i in lanes]
+            pairs = [(rows[i & ~size], lower if i & size else upper, rows[i | size]) for i in lanes]
+            rows = [shuffle(builder, *pair) for pair in pairs]
+        return gather(builder, rows)
+
+    return vec(vec), emit
+
+
+@primitive
 def lane(_: Any, vec: Any, index: Any) -> Any:
     """A scalar from the first cell."""
 
