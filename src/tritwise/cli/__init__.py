@@ -1,5 +1,6 @@
 """The `tritwise` command. A command imports what it needs when it runs, so that `--help` is quick."""
 
+import gc
 import io
 import sys
 from typing import Annotated
@@ -44,6 +45,7 @@ def _options(
 def main() -> None:
     if isinstance(sys.stdout, io.TextIOWrapper):  # a model may write what the terminal cannot show
         sys.stdout.reconfigure(errors="replace")
+    gc.set_threshold(100_000)  # loading makes many objects and no garbage: collecting costs it 0.2 s
     show_compilation()
     try:
         app(prog_name="tritwise")

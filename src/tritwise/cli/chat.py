@@ -1,5 +1,6 @@
 """`tritwise chat`."""
 
+import io
 import sys
 from collections.abc import Callable
 from contextlib import suppress
@@ -42,6 +43,8 @@ def chat(
     options = opt.reply_options(locals())
     loaded = opt.open_model(model, device, threads, activations)
     loaded.template  # noqa: B018 (a base model is refused before anything has been typed)
+    scheduler = loaded.engine.scheduler
+    scheduler.max_rows = scheduler.shared_rows  # Ctrl-C takes effect between steps, so keep them short
     respond = partial(loaded.stream_chat, max_tokens=max_tokens, thinking=think, **options)
     opening: Messages = [] if system is None else [{"role": "system", "content": system}]
     turns: Messages = []
@@ -49,6 +52,8 @@ def chat(
         with suppress(ImportError):  # gives `input` line editing; Windows has its own
             import_module("readline")
         print_aside(f"{model} on {loaded.device}. {HELP}")
+    if isinstance(sys.stdin, io.TextIOWrapper):  # the tokenizer then refuses a line that is not text
+        sys.stdin.reconfigure(encoding=None if sys.stdin.isatty() else "utf-8-sig", errors="surrogateescape")
     while True:
         try:
             text = _read_message()

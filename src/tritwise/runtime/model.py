@@ -112,7 +112,9 @@ class Model:
     def generate(self, prompt: Prompt, max_tokens: int | None = ..., **options: Any) -> Reply: ...
 
     @overload
-    def generate(self, prompt: Sequence[Prompt], max_tokens: int | None = ..., **options: Any) -> Any: ...
+    def generate(
+        self, prompt: Sequence[Prompt], max_tokens: int | None = ..., **options: Any
+    ) -> list[Reply]: ...
 
     def generate(self, prompt: Any, max_tokens: int | None = CONTINUATION_TOKENS, **options: Any) -> Any:
         """Continue raw text or token ids. A list of prompts runs as one batch and gives a list of replies."""

@@ -17,7 +17,8 @@ class Scheduler:
 
     def __init__(self, cache: PageCache, shared_rows: int) -> None:
         self.cache = cache
-        self.shared_rows = shared_rows  # the longest step while some request is waiting for its next token
+        self.max_rows = MAX_ROWS  # the longest step
+        self.shared_rows = shared_rows  # and the longest while some request is waiting for its next token
         self.arrivals: deque[Request] = deque()  # the one thing here that any thread may touch
         self.waiting: list[Request] = []
         self.running: list[Request] = []
@@ -36,7 +37,7 @@ class Scheduler:
     def schedule(self) -> Batch:
         self._retire()
         batch: Batch = []
-        rows, index = MAX_ROWS, 0
+        rows, index = self.max_rows, 0
         while rows > 0 and (index < len(self.running) or self._admit()):
             request = self.running[index]
             try:

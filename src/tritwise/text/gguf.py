@@ -104,7 +104,7 @@ def _splitting(name: str | None) -> Splitting:
 def _byte_level(
     vocabulary: dict[str, int], merges: Sequence[str], splitting: Splitting
 ) -> tokenizers.Tokenizer:
-    pairs = [tuple(merge.split(" ")) for merge in merges]
+    pairs = [merge.partition(" ")[::2] for merge in merges]
     inner = tokenizers.Tokenizer(models.BPE(vocabulary, pairs, ignore_merges=splitting.whole_words))
     splits = [pre_tokenizers.Split(Regex(pattern), "isolated") for pattern in splitting.patterns]
     to_bytes = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)

@@ -64,19 +64,13 @@ class Tokenizer:
 
     def encode(self, text: str, bos: bool = True) -> list[int]:
         """Special tokens in `text` count as such, unless it was quoted."""
-        if not isinstance(text, str):
-            raise DTypeError(f"Expected text, but got {type(text).__name__}.")
-        try:
-            text.encode()
-        except UnicodeEncodeError as error:
-            raise ArgumentError(f"The text is not valid Unicode at character {error.start}.") from None
-        tokens: list[int] = self.inner.encode_batch_fast([text], add_special_tokens=False)[0].ids
+        tokens: list[int] = self.inner.encode_batch_fast([_checked(text)], add_special_tokens=False)[0].ids
         return tokens if not bos or tokens[:1] == self.leading else self.leading + tokens
 
     def quote(self, text: str, tags: bool = True) -> str:
         """Make `encode` take control tokens as plain text, and with `tags` also the likes of <think>."""
         pattern = self._tags_and_controls if tags else self._controls
-        return pattern.sub(rf"\g<0>{_VEIL}", text)
+        return pattern.sub(rf"\g<0>{_VEIL}", _checked(text))
 
     def piece(self, token: int) -> bytes:
         """What a token adds to a reply. It may be part of a character."""
@@ -115,6 +109,16 @@ class Tokenizer:
         """Matches the first character of each occurrence, so that overlapping ones are all found."""
         texts = "|".join(re.escape(self._added[token]) for token in tokens)
         return re.compile(f"(?={texts or '(?!)'}).", re.DOTALL)
+
+
+def _checked(text: str) -> str:
+    if not isinstance(text, str):
+        raise DTypeError(f"Expected text, but got {type(text).__name__}.")
+    try:
+        text.encode()
+    except UnicodeEncodeError as error:
+        raise ArgumentError(f"The text is not valid Unicode at character {error.start}.") from None
+    return text
 
 
 def _is_byte_level(inner: tokenizers.Tokenizer) -> bool:
