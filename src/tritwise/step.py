@@ -11,6 +11,7 @@ MAX_ROWS = 512  # tokens in a step
 MAX_OUTPUTS = 64  # rows of a step that need logits
 MAX_SLOTS = 64  # sequences that are live at once
 PREVIOUS = -1  # as a token: the one last sampled for this slot, which the host may not have seen yet
+EMPTY = -1  # as a recurrent state: all zeros, which is how a sequence starts
 
 
 @dataclass(frozen=True)
@@ -32,7 +33,12 @@ class Sampling:
 
 @dataclass(frozen=True)
 class Segment:
-    """Consecutive tokens of one sequence. A step has at most one segment per slot."""
+    """Consecutive tokens of one sequence. A step has at most one segment per slot.
+
+    A recurrent plan continues from state `state_in`, and leaves the state after the last token in
+    `state_out`. Usually they are the same. If not, `state_in` stays as it is, so it serves as a snapshot
+    for any number of later segments. No other segment of the step names this one's `state_out`.
+    """
 
     slot: int
     start: int  # position of the first token
@@ -40,6 +46,8 @@ class Segment:
     pages: Sequence[int]  # covers every position up to the last token's; sequences may share full pages
     outputs: int = 1  # how many of the last tokens need logits
     sampling: Sampling | None = None  # needs outputs == 1
+    state_in: int = EMPTY
+    state_out: int = 0  # what it held before may be anything, NaN included
 
 
 class Rows(NamedTuple):

@@ -1,17 +1,21 @@
 """The seam between tritwise and a device."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
 from tritwise.coded import CodedMatrix, Coding
-from tritwise.plan import Plan, Rule
+from tritwise.errors import DeviceError
+from tritwise.plan import Extension, Plan, Rule
 from tritwise.step import Result, Step
 
 Array = Any  # a back end's own array: NumPy's on the CPU, a tensor on CUDA, else a DeviceArray
+
+# Runs a kernel again on (x, out, bias, weights) at these addresses in host memory, or says that it cannot.
+Replay = Callable[[int, int, int, int], bool]
 
 # int8_per_token sums a whole row in int32, and a term is at most 128 * 3 for codes of 1 or 2 bits.
 # Wider codes are summed in shorter runs.
@@ -24,6 +28,11 @@ class Packed:
 
     coding: Coding
     nbytes: int
+
+    @property
+    def form(self) -> tuple[Hashable, int]:
+        """For a `Replay`: what matrices must share to use the same one, and this one's address."""
+        return None, 0
 
 
 class DeviceArray(ABC):
@@ -48,6 +57,10 @@ class Program(ABC):
     def reserve(self, pages: int) -> None:
         """Make pages 0 to `pages` - 1 usable, keeping what they hold, or raise DeviceError and keep it."""
 
+    def reserve_states(self, states: int) -> None:
+        """As `reserve`, for recurrent states. It is called only if the plan has a `DeltaNet`."""
+        raise NotImplementedError
+
     @abstractmethod
     def submit(self, step: Step) -> Callable[[], Result]:
         """Start a step, and return the call that waits for it.
@@ -60,10 +73,19 @@ class Backend(ABC):
     """One device. `ops.py` has checked the arguments of the kernels, and no dimension is 0.
 
     Arrays are float32, float16 or bfloat16, each operand on its own, with any strides. `out` has the
-    type of `x`.
+    type of `x`. A kernel that runs on the host may return a `Replay` of itself.
     """
 
     name: str  # what users pass as `device`
+    extensions: frozenset[Extension] = frozenset()  # the optional ops that `compile` implements
+
+    def require(self, plan: Plan) -> None:
+        """Refuse a plan that has ops which this back end would get wrong. `compile` starts with this."""
+        if lacking := sorted(plan.extensions - self.extensions):
+            raise DeviceError(
+                f"This model needs {', '.join(lacking)}, which tritwise does not implement on {self.name}. "
+                'Use device "cpu" or "auto".'
+            )
 
     @abstractmethod
     def describe(self) -> str:
@@ -96,11 +118,11 @@ class Backend(ABC):
         """The exact inverse of `pack`."""
 
     @abstractmethod
-    def packed_linear(self, x: Array, w: Any, bias: Array | None, rule: Rule, out: Array) -> None:
+    def packed_linear(self, x: Array, w: Any, bias: Array | None, rule: Rule, out: Array) -> Replay | None:
         """out[..., N] = x[..., K] @ w.T + bias[N], for `w` from `pack` and K up to MAX_COLUMNS."""
 
     @abstractmethod
-    def dense_linear(self, x: Array, w: Array, bias: Array | None, out: Array) -> None:
+    def dense_linear(self, x: Array, w: Array, bias: Array | None, out: Array) -> Replay | None:
         """out[..., N] = x[..., K] @ w[N, K].T + bias[N]; or x[Bx, M, K] on w[Bw, N, K].
 
         Input batch i uses weight batch i // (Bx // Bw). With up to four rows (to a batch), each
@@ -114,7 +136,7 @@ class Backend(ABC):
     @abstractmethod
     def norm(
         self, x: Array, weight: Array | None, bias: Array | None, eps: float, center: bool, out: Array
-    ) -> None:
+    ) -> Replay | None:
         """Layer norm (`center`) or RMS norm of the last axis. `out` is `x` or does not overlap it."""
 
     @abstractmethod

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from tritwise.coded import HostMatrix
-from tritwise.plan import Gate, Rule
+from tritwise.plan import Gate, Rotation, Rule
 
 
 @dataclass(frozen=True)
@@ -20,10 +20,21 @@ class RopeScaling:
 
 
 @dataclass(frozen=True)
+class Recurrence:
+    """The Gated DeltaNet layers of a hybrid model."""
+
+    interval: int  # every layer whose number, counted from 1, is a multiple of this has attention instead
+    key_heads: int
+    value_heads: int
+    head_dim: int
+    grouped: bool  # the value heads of one key head lie side by side; or else key_heads apart
+
+
+@dataclass(frozen=True)
 class Config:
     """Checked and repaired: every size is positive, and the sizes fit together."""
 
-    family: str  # "llama", "qwen3" (q and k norms) or "bitnet" (sub-norms)
+    family: str  # "llama", "qwen3" (q and k norms), "qwen35" (also gated attention) or "bitnet" (sub-norms)
     layers: int
     width: int
     ffn_width: int
@@ -38,6 +49,10 @@ class Config:
     rope_theta: float
     rope_dims: int
     rope_scaling: RopeScaling | None = None
+    recurrence: Recurrence | None = None
+
+    def is_recurrent(self, layer: int) -> bool:
+        return self.recurrence is not None and (layer + 1) % self.recurrence.interval != 0
 
 
 @dataclass(frozen=True)
@@ -59,3 +74,13 @@ class Checkpoint:
     metadata: Mapping[str, Any] = field(default_factory=dict)  # a GGUF's keys, with known faults repaired
     folder: Path | None = None  # or the folder that holds tokenizer.json and its companions
     notes: tuple[str, ...] = ()  # what was repaired or inferred, for `tritwise inspect`
+    # By tensor name, the rotation that the rows of a matrix were stored with. Its input needs the same.
+    rotations: Mapping[str, Rotation] = field(default_factory=dict)
+
+    @property
+    def name(self) -> str:
+        """For messages. A folder in the Hub's cache is called after a commit, so it gets its repository's."""
+        parts = self.path.parts
+        if len(parts) > 2 and parts[-2] == "snapshots" and parts[-3].startswith("models--"):
+            return parts[-3].removeprefix("models--").replace("--", "/")
+        return self.path.name

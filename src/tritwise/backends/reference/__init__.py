@@ -1,7 +1,7 @@
 """The definition of every kernel and op, in NumPy and float64. Slow, and meant to be read."""
 
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, get_args
 
 import numpy as np
 
@@ -10,7 +10,7 @@ from tritwise.backends.host import HostBackend
 from tritwise.backends.reference import kernels
 from tritwise.backends.reference.program import ReferenceProgram
 from tritwise.coded import CodedMatrix
-from tritwise.plan import Plan, Rule
+from tritwise.plan import Extension, Plan, Rule
 
 
 @dataclass(eq=False)
@@ -20,6 +20,7 @@ class Unchanged(Packed):
 
 class ReferenceBackend(HostBackend):
     name = "reference"
+    extensions = frozenset(get_args(Extension))
 
     def describe(self) -> str:
         return "NumPy, float64"

@@ -56,3 +56,21 @@ def norm(
     if weight is not None:
         y *= weight.astype(np.float64)
     return y if bias is None else y + bias.astype(np.float64)
+
+
+def sigmoid(x: np.ndarray) -> np.ndarray:
+    return (1 + np.tanh(x / 2)) / 2
+
+
+def silu(x: np.ndarray) -> np.ndarray:
+    return x * sigmoid(x)
+
+
+@np.errstate(invalid="ignore")
+def hadamard(x: np.ndarray, block: int) -> np.ndarray:
+    """Each run of `block` values times H[i, j] = (-1)^popcount(i & j) / sqrt(block), its own inverse."""
+    y = x.astype(np.float64)
+    for bit in range(block.bit_length() - 1):
+        pairs = y.reshape(-1, 2, 1 << bit)
+        y = np.stack([pairs[:, 0] + pairs[:, 1], pairs[:, 0] - pairs[:, 1]], axis=1)
+    return y.reshape(x.shape) / np.sqrt(block)

@@ -8,9 +8,10 @@ import numpy as np
 
 from tritwise.backends.base import Program
 from tritwise.backends.reference import kernels
+from tritwise.backends.reference.delta import State, delta_net, empty_state
 from tritwise.backends.reference.sampling import log_probability, sample
-from tritwise.plan import Attention, Embed, Linear, Norm, Op, Plan, Prepare, Rope, Select
-from tritwise.step import PAGE_TOKENS, PREVIOUS, Result, Rows, Step
+from tritwise.plan import Attention, DeltaNet, Embed, Linear, Norm, Op, Plan, Prepare, Rope, Select
+from tritwise.step import EMPTY, PAGE_TOKENS, PREVIOUS, Result, Rows, Step
 
 
 class ReferenceProgram(Program):
@@ -20,10 +21,14 @@ class ReferenceProgram(Program):
         self.plan = plan
         self.read = cache(lambda weight: weight.read())
         self.cache: dict[Attention, dict[tuple[int, int], np.ndarray]] = defaultdict(dict)
+        self.states: dict[tuple[DeltaNet, int], State] = {}
         self.sampled: dict[int, int] = {}
 
     def reserve(self, pages: int) -> None:
         """The cache is a dictionary, which grows by itself."""
+
+    def reserve_states(self, states: int) -> None:
+        """So are the states."""
 
     def submit(self, step: Step) -> Callable[[], Result]:
         rows = step.rows()
@@ -43,20 +48,35 @@ class ReferenceProgram(Program):
     def _evaluate(self, op: Op, values: dict[Op, np.ndarray], step: Step, rows: Rows) -> np.ndarray:
         match op:
             case Embed():
-                return kernels.to_float64(self.read(op.table)[rows.tokens])
+                x = kernels.to_float64(self.read(op.table)[rows.tokens])
+                return op.rotation.signs * kernels.hadamard(x, op.rotation.block) if op.rotation else x
             case Prepare():
-                return _normed(values[op.x], op.norm)
+                x = _normed(values[op.x], op.norm)
+                return kernels.hadamard(op.rotation.signs * x, op.rotation.block) if op.rotation else x
             case Linear():
                 rule = "float" if op.x.rule == "int8" else op.x.rule
                 y = kernels.linear(values[op.x], self.read(op.weight), None, rule)
                 if op.gate:
                     return GATES[op.gate](y[:, 0::2]) * y[:, 1::2]
                 return y if op.residual is None else y + values[op.residual]
+            case Attention() if op.gated:
+                qkv, gates = np.split(values[op.qkv], [-op.width], axis=1)
+                return self._attend(op, qkv, step, rows) * kernels.sigmoid(gates.astype(np.float64))
             case Attention():
                 return self._attend(op, values[op.qkv], step, rows)
+            case DeltaNet():
+                return self._recur(op, values[op.qkvz], values[op.rates], step, rows)
             case Select():
                 return values[op.x][rows.outputs]
         raise AssertionError(op)
+
+    def _recur(self, op: DeltaNet, qkvz: np.ndarray, rates: np.ndarray, step: Step, rows: Rows) -> np.ndarray:
+        out = np.empty((len(qkvz), op.width))
+        for segment in step.segments:
+            own = rows.slots == segment.slot
+            state = empty_state(op) if segment.state_in == EMPTY else self.states[op, segment.state_in]
+            out[own], self.states[op, segment.state_out] = delta_net(op, qkvz[own], rates[own], state)
+        return out
 
     def _attend(self, op: Attention, qkv: np.ndarray, step: Step, rows: Rows) -> np.ndarray:
         q, k, v = np.split(qkv.reshape(len(qkv), -1, op.head_dim), [op.heads, op.heads + op.kv_heads], 1)
@@ -80,7 +100,7 @@ class ReferenceProgram(Program):
 
 
 GATES = {
-    "silu": lambda x: x * (1 + np.tanh(x / 2)) / 2,
+    "silu": kernels.silu,
     "relu2": lambda x: np.square(np.maximum(x, 0)),
 }
 
