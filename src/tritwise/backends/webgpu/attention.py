@@ -118,7 +118,6 @@ class AttentionLayer:
         params = {
             "first_head": bank.heads.start,
             "head_count": len(bank.heads),
-            "pages": self.pages,
             "table_length": step.table_length,
             "first_turn": step.first_turn(op.rope),
             "splits": splits,
@@ -128,6 +127,6 @@ class AttentionLayer:
         groups = len(qkv) * len(bank.heads) * op.heads // op.kv_heads // tile["heads"] * splits
         stages = {"store": store, "attend": result is not None, "split": splits > 1}
         constants = {"shape": self.shape, "turns": step.turns, "page_tokens": PAGE_TOKENS}
-        return self.shaders.dispatch(
+        return self.shaders.baking(len(qkv) == splits == 1).dispatch(
             "attention", groups, reads, writes, params, **constants, **stages, **tile
         )

@@ -41,16 +41,15 @@ class Gpu:
     ) -> None:
         """`limits` lowers some of the adapter's own, and `subgroups=False` leaves that feature off."""
         self.adapter = adapter
-        features = {"timestamp-query", "subgroup"} if subgroups else {"timestamp-query"}
+        self.subgroups = subgroups and "subgroup" in adapter.handle.features
         try:
             self.device: Any = adapter.handle.request_device_sync(
-                required_features=sorted(features & adapter.handle.features),
+                required_features=["subgroup"] if self.subgroups else [],
                 required_limits=dict(limits or {}),
             )
         except (RuntimeError, wgpu.GPUError) as error:
             raise DeviceError(f"Cannot open {adapter}: {_reason(error)}. Try another device.") from error
         granted = self.device.limits
-        self.subgroups = "subgroup" in self.device.features
         self.buffer_limit = granted["max-buffer-size"] // 16 * 16
         binding_limit = min(granted["max-storage-buffer-binding-size"], self.buffer_limit, LARGEST_BINDING)
         self.binding_limit = binding_limit // 256 * 256
@@ -173,25 +172,12 @@ class Gpu:
 
     @contextmanager
     def recording(self) -> Iterator[list[Dispatch]]:
-        """Collect what kernels would run, for `time` to replay without the host's share of the cost."""
+        """Collect what kernels would run, so that a benchmark can replay it without Python's share."""
         self._recording = []
         try:
             yield self._recording
         finally:
             self._recording = None
-
-    def time(self, dispatches: Iterable[Dispatch]) -> float:
-        """Run `dispatches`, and return the seconds that they took by the device's clock."""
-        ticks = self.allocate(16, Usage.QUERY_RESOLVE | Usage.COPY_SRC)
-        with self.calling():
-            clock = self.device.create_query_set(type="timestamp", count=2)
-            encoder = self.device.create_command_encoder()
-            marks = {"query_set": clock, "beginning_of_pass_write_index": 0, "end_of_pass_write_index": 1}
-            native.encode(encoder, dispatches, marks)
-            encoder.resolve_query_set(clock, 0, 2, ticks, 0)
-            self.submit([encoder.finish()])
-        start, end = self.download(ticks).view(np.uint64).tolist()
-        return (end - start) * native.nanoseconds_per_tick(self.device) / 1e9
 
 
 def _reason(error: Exception) -> str:

@@ -1,7 +1,6 @@
 """The five kernels as lists of dispatches. Public calls run them at once, and plans keep them."""
 
 from collections.abc import Iterator
-from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -82,6 +81,8 @@ def packed_linear(
 ) -> Iterator[Dispatch]:
     """The same for packed weights, after an RMS norm if there is a `gain`."""
     gpu, layout = shaders.gpu, w.layout
+    if rule == "float":
+        shaders = shaders.baking(False)  # see `level` in packed_gemv.wgsl
     bias = yield from readable(shaders, bias, out, whole_rows=True)
     row_bytes = layout.chunks * (256 if rule == "float" else 64)
     params = {"eps": gain[1]} if gain else {}
@@ -118,10 +119,10 @@ def packed_linear(
 
 
 def normed(shaders: Shaders, x: WebGpuArray, gain: Gain | None) -> Any:
-    """Yields the dispatches of an RMS norm of contiguous `x` into scratch memory, and returns the result."""
+    """Yields the dispatches of an RMS norm into scratch memory, and returns the result."""
     if gain is None:
         return x
-    y = replace(x, buffer=shaders.scratch("normed", x.nbytes), offset=0)
+    y = shaders.scratch_like("normed", x)
     yield from norm(shaders, x, gain[0], None, gain[1], False, y)
     return y
 

@@ -35,9 +35,9 @@ def shader_module(device: Any, label: str, code: str) -> Any:
     return _api.GPUShaderModule(label, handle, device)
 
 
-def encode(encoder: Any, dispatches: Iterable[Dispatch], timestamps: Any = None) -> None:
+def encode(encoder: Any, dispatches: Iterable[Dispatch]) -> None:
     """Append a compute pass. Its errors surface when the encoder is finished."""
-    work = encoder.begin_compute_pass(timestamp_writes=timestamps)
+    work = encoder.begin_compute_pass()
     handle, null = work._internal, ffi.NULL
     set_pipeline = lib.wgpuComputePassEncoderSetPipeline
     set_bindings = lib.wgpuComputePassEncoderSetBindGroup
@@ -56,10 +56,6 @@ def submit(device: Any, commands: list[Any]) -> int:
 
 def wait(device: Any, submission: int) -> None:
     checked.wgpuDevicePoll(device._internal, True, ffi.new("WGPUSubmissionIndex *", submission))
-
-
-def nanoseconds_per_tick(device: Any) -> float:
-    return lib.wgpuQueueGetTimestampPeriod(device.queue._internal)
 
 
 def read(device: Any, staging: Any, submission: int, into: np.ndarray) -> None:

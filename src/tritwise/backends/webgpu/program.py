@@ -28,6 +28,7 @@ from tritwise.plan import Attention, Embed, Linear, Op, Plan, Prepare, Select, V
 from tritwise.step import MAX_OUTPUTS, MAX_ROWS, PAGE_TOKENS, Result, Step
 
 GATHER_THREADS = 64
+PROMPT_DISPATCHES = 16  # to a submission: on a slow GPU, a whole prompt could trip the driver's watchdog
 
 DenseShards = list[tuple[range, WebGpuArray]]
 
@@ -43,7 +44,7 @@ class Size(NamedTuple):
 
 def padded(rows: int) -> int:
     """Rows beyond those of the step are computed and ignored."""
-    return rows if rows <= 2 else round_up(rows, tuning.GEMV_TOKENS if rows <= tuning.GEMV_ROWS else 32)
+    return rows if rows <= 2 else round_up(rows, tuning.GEMV_TOKENS if rows <= tuning.GEMV_ROWS else 64)
 
 
 class WebGpuProgram(Program):
@@ -86,10 +87,14 @@ class WebGpuProgram(Program):
         rows = padded(sum(len(segment.tokens) for segment in step.segments))
         outputs, samplings = sum(segment.outputs for segment in step.segments), step.samplings
         size = Size(rows, padded(outputs), Schedule.of(step, rows), len(samplings))
-        commands = self._spare.pop(size, None) or self.gpu.encode(self.dispatches(size))
-        self._latest = size
         self.step.write(step, rows)
         self.sampler.write(samplings)
+        self._latest = size
+        listed = self.dispatches(size)
+        while rows > tuning.GEMV_ROWS and len(listed) > PROMPT_DISPATCHES:
+            self.gpu.run(listed[:PROMPT_DISPATCHES])
+            listed = listed[PROMPT_DISPATCHES:]
+        commands = self._spare.pop(size, None) or self.gpu.encode(listed)
 
         drawn_bytes, vocabulary = len(samplings) * DRAWN.itemsize, self.logits.width
         logit_bytes = 4 * outputs * vocabulary * step.logits
@@ -98,7 +103,7 @@ class WebGpuProgram(Program):
 
         @cache
         def wait() -> Result:
-            if size is self._latest and outputs == rows:
+            if size is self._latest and outputs == rows <= tuning.GEMV_ROWS:
                 # Nothing is queued, and decoding will go on: encode its next step while this one runs.
                 self._spare = {size: self.gpu.encode(self.dispatches(size))}
             raw = np.empty(drawn_bytes + logit_bytes, np.uint8)
@@ -114,6 +119,8 @@ class WebGpuProgram(Program):
         if size not in self._lists:
             listed = []
             for op in self.ops:
+                if isinstance(op, Select) and size.rows == 1 and self.values[op] is self.values[op.x]:
+                    continue
                 count = size.outputs if op in self.selected else size.rows
                 key = op, count, size.schedule if op in self.layers else None
                 if count and key not in self._recorded:
@@ -142,8 +149,9 @@ class WebGpuProgram(Program):
         free: dict[tuple[int, ...], list[WebGpuArray]] = defaultdict(list)
         for op in self.ops:
             shape = MAX_OUTPUTS if op in self.selected else MAX_ROWS, op.width
-            if isinstance(op, Linear) and op.residual and last_reader[op.residual] is op:
-                values[op] = values[op.residual]
+            updated = op.residual if isinstance(op, Linear) else op.x if isinstance(op, Select) else None
+            if updated and last_reader[updated] is op:
+                values[op] = values[updated]
             else:
                 values[op] = free[shape].pop() if free[shape] else self.backend.empty(shape, np.float32)
             for source in dict.fromkeys(sources(op)):
@@ -164,7 +172,9 @@ class WebGpuProgram(Program):
                 else:
                     yield from (self._gather({**tokens, "x": shard}, rows, out) for rows, shard in table)
             case Select():
-                yield self._gather({"x": self.values[op.x]}, range(MAX_ROWS), out)
+                chosen = self.shaders.scratch_like("selected", out)
+                yield self._gather({"x": self.values[op.x]}, range(MAX_ROWS), chosen)
+                yield from copy(self.shaders, chosen, out)
             case Attention():
                 yield from self.layers[op].dispatches(self.values[op.qkv][:count], out, schedule)
             case Linear():
@@ -179,13 +189,14 @@ class WebGpuProgram(Program):
 
     def _linear(self, op: Linear, x: WebGpuArray, out: WebGpuArray) -> Iterator[Dispatch]:
         w, gain = self.weights[op], self.gains[op.x.norm] if op.x.norm else None
+        shaders = self.shaders.baking(len(out) == 1)
         epilogue: dict[str, Any] = {"accumulate": op.residual is not None, "gate": op.gate}
         if op.residual and self.values[op.residual] is not self.values[op]:
             yield from copy(self.shaders, self.values[op.residual][: len(out)], out)
         if isinstance(w, GpuMatrix):
-            yield from kernels.packed_linear(self.shaders, x, w, None, op.x.rule, out, gain=gain, **epilogue)
+            yield from kernels.packed_linear(shaders, x, w, None, op.x.rule, out, gain=gain, **epilogue)
         else:
-            x = yield from kernels.normed(self.shaders, x, gain)
+            x = yield from kernels.normed(shaders, x, gain)
             for rows, shard in w:
                 y = kernels.outputs_of(out, rows, op.gate)
-                yield from kernels.dense_linear(self.shaders, x, shard, None, y, **epilogue)
+                yield from kernels.dense_linear(shaders, x, shard, None, y, **epilogue)

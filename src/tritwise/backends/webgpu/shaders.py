@@ -2,6 +2,8 @@
 
 import struct
 from collections.abc import Mapping
+from copy import copy
+from dataclasses import replace
 from functools import cache, lru_cache
 from typing import Any, NamedTuple
 
@@ -11,7 +13,7 @@ import wgpu
 
 from tritwise.backends.strides import collapse
 from tritwise.backends.webgpu import native
-from tritwise.backends.webgpu.array import WebGpuArray
+from tritwise.backends.webgpu.array import WebGpuArray, contiguous_strides
 from tritwise.backends.webgpu.gpu import Buffer, Gpu, Usage, round_up
 from tritwise.backends.webgpu.native import Dispatch
 from tritwise.errors import DeviceError
@@ -39,6 +41,14 @@ class Form(NamedTuple):
     rank: int
 
 
+class Field(NamedTuple):
+    """A member of a shader's `params`."""
+
+    name: str
+    type: str
+    values: tuple[int | float, ...]
+
+
 def leading_axes(array: WebGpuArray) -> list[tuple[int, ...]]:
     return collapse(array.shape[:-1], array.strides[:-1])
 
@@ -57,13 +67,28 @@ class Shaders:
         self._layout = cache(self._lay_out)
         self._uniform = lru_cache(4096)(self._upload_uniform)
         self._scratch: dict[str, Buffer] = {}
+        self._bakes = False
+
+    def baking(self, bakes: bool) -> "Shaders":
+        """The same shaders, but with parameters compiled in, or not.
+
+        That spares each dispatch a cache miss before its first load, and compiles a shader for each shape.
+        """
+        sibling = copy(self)
+        sibling._bakes = bakes
+        return sibling
 
     def scratch(self, name: str, nbytes: int) -> Buffer:
         """A buffer for passing data between the dispatches of one kernel. All kernels share it."""
-        if name not in self._scratch or self._scratch[name].size < nbytes:
+        buffer = self._scratch.get(name)
+        if buffer is None or buffer.size < nbytes:
             roomy = min(1 << (nbytes - 1).bit_length(), self.gpu.binding_limit)
-            self._scratch[name] = self.gpu.allocate(max(nbytes, roomy))
-        return self._scratch[name]
+            buffer = self._scratch[name] = self.gpu.allocate(max(nbytes, roomy))
+        return buffer
+
+    def scratch_like(self, name: str, array: WebGpuArray) -> WebGpuArray:
+        strides = contiguous_strides(array.shape, array.dtype.itemsize)
+        return replace(array, buffer=self.scratch(name, array.nbytes), offset=0, strides=strides)
 
     def dispatch(
         self,
@@ -79,41 +104,25 @@ class Shaders:
         An array operand gets the functions of `view.wgsl`, and a buffer is the template's to declare.
         """
         operands = {name: each for name, each in {**reads, **writes}.items() if each is not None}
-        vectors: dict[str, Any] = {}
-        scalars: dict[str, Any] = {"groups": ("u32", groups)}
-        scalars |= {name: ("f32" if isinstance(v, float) else "u32", v) for name, v in params.items()}
+        fields = [Field(name, "f32" if isinstance(v, float) else "u32", (v,)) for name, v in params.items()]
         views, windows = [], []
         for name, operand in operands.items():
             if isinstance(operand, WebGpuArray):
-                offset, size = window(operand)
-                # A gated product writes pairs, not quads.
-                form, start, lengths, steps = _describe(
-                    operand, offset, name in writes and constants.get("gate")
-                )
+                by_element = name in writes and bool(constants.get("gate"))  # a gate makes pairs, not quads
+                form, own = _describe(name, operand, by_element)
                 views.append((name, form))
-                vectors |= {
-                    f"{name}_lengths": ("vec4<u32>", *lengths),
-                    f"{name}_steps": ("vec4<i32>", *steps),
-                }
-                scalars[f"{name}_start"] = ("i32", start)
-                windows.append({"buffer": operand.buffer, "offset": offset, "size": size})
-            else:
-                windows.append({"buffer": operand, "offset": 0, "size": operand.size})
-        if (size := max(each["size"] for each in windows)) > self.gpu.binding_limit:
-            raise DeviceError(
-                f"An operand of {size:,} bytes cannot be split to fit the {self.gpu.binding_limit:,} "
-                f"that {self.gpu.adapter} can bind at once. Use another device."
-            )
+                fields += own
+            windows.append(self._window(operand))
+        fields.append(Field("groups", "u32", (groups,)))
+        fields.sort(key=lambda field: -len(field.values))  # so that none needs padding
 
-        fields = vectors | scalars  # vectors first, so that no field needs padding
-        layout = "".join(_PACKING[kind] for kind, *_ in fields.values())
-        uniform = self._uniform(struct.pack(layout, *(v for _, *values in fields.values() for v in values)))
-        written = tuple(name for name in operands if name in writes)
+        layout = "".join(_PACKING[field.type] for field in fields)
+        uniform = self._uniform(struct.pack(layout, *(value for field in fields for value in field.values)))
         interface = {
             "bindings": tuple(operands),
-            "written": written,
+            "written": tuple(name for name in operands if name in writes),
             "views": tuple(views),
-            "fields": tuple((name, kind) for name, (kind, *_) in fields.items()),
+            "fields": tuple(fields) if self._bakes else tuple((name, kind, ()) for name, kind, _ in fields),
         }
         entries = [{"binding": i, "resource": each} for i, each in enumerate([{"buffer": uniform}, *windows])]
         with self.gpu.calling():
@@ -126,6 +135,18 @@ class Shaders:
         unroll = 2 if self.gpu.adapter.software else 8  # a software driver spends its time compiling
         defaults = {"subgroups": self.gpu.subgroups, "unroll": unroll}
         return _templates.get_template(f"{template}.wgsl").render(defaults | constants)
+
+    def _window(self, operand: WebGpuArray | Buffer) -> dict[str, Any]:
+        if isinstance(operand, WebGpuArray):
+            buffer, (offset, size) = operand.buffer, window(operand)
+        else:
+            buffer, offset, size = operand, 0, operand.size
+        if size > self.gpu.binding_limit:
+            raise DeviceError(
+                f"An operand of {size:,} bytes cannot be split to fit the {self.gpu.binding_limit:,} "
+                f"that {self.gpu.adapter} can bind at once. Use another device."
+            )
+        return {"buffer": buffer, "offset": offset, "size": size}
 
     def _compile(self, template: str, **constants: Any) -> tuple[Any, Any]:
         device = self.gpu.device
@@ -151,14 +172,17 @@ class Shaders:
 _PACKING = {"u32": "I", "i32": "i", "f32": "f", "vec4<u32>": "4I", "vec4<i32>": "4i"}
 
 
-def _describe(array: WebGpuArray, base: int, by_element: Any) -> tuple[Form, int, list[int], list[int]]:
+def _describe(name: str, array: WebGpuArray, by_element: bool) -> tuple[Form, list[Field]]:
     """A view's form, and its start, lengths and steps in elements, or in quads if it is aligned."""
-    axes, itemsize = leading_axes(array), array.dtype.itemsize
-    padded = [*[(1, 0)] * (MAX_RANK - len(axes)), *axes]
-    start, steps = array.offset - base, [step for _, step in padded]
-    sizes = start, *steps, array.shape[-1] * itemsize
-    aligned = array.strides[-1] == itemsize and not by_element and not any(s % (4 * itemsize) for s in sizes)
+    axes, itemsize, columns = leading_axes(array), array.dtype.itemsize, array.shape[-1]
+    last = columns, array.strides[-1] * (columns > 1)
+    lengths, steps = zip(*[(1, 0)] * (MAX_RANK - len(axes)), *axes, last, strict=True)
+    start = array.offset - window(array)[0]
+    whole_quads = not any(size % (4 * itemsize) for size in (start, *steps[:-1], columns * itemsize))
+    aligned = whole_quads and steps[-1] == itemsize and not by_element
     unit = 4 * itemsize if aligned else itemsize
-    steps.append(array.strides[-1] if array.shape[-1] > 1 else 0)
-    lengths = [*(length for length, _ in padded), array.shape[-1]]
-    return Form(array.dtype.name, aligned, len(axes)), start // unit, lengths, [s // unit for s in steps]
+    return Form(array.dtype.name, aligned, len(axes)), [
+        Field(f"{name}_start", "i32", (start // unit,)),
+        Field(f"{name}_lengths", "vec4<u32>", lengths),
+        Field(f"{name}_steps", "vec4<i32>", tuple(step // unit for step in steps)),
+    ]

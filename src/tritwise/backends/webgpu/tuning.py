@@ -64,14 +64,14 @@ def packed_gemv(gpu: Gpu, outputs: int, layout: Layout, rule: str, tokens: int) 
     if gpu.adapter.software:
         return Gemv(64, min(power_of_two(chunks), 8 if chunks < 1024 else 64), 1)
     # Every workgroup prepares a lone token for itself, so a long one is best left to one on each core.
-    long = tokens == 1 and chunks > 64 and _roomy(gpu) and gpu.thread_limit >= 512
-    threads, groups = (512, CORES) if long else (256, 3 * CORES)
+    costly = tokens == 1 and chunks > 64 and (layout.bits == 1 or rule == "int8_per_token")
+    long = costly and _roomy(gpu) and gpu.thread_limit >= 512
+    threads, groups = (512, CORES) if long else (256 if chunks > 32 else 128, 3 * CORES)
     lanes = max(power_of_two(4 * threads * groups // outputs + 1) // 2, min(8 * layout.bits, 32))
     lanes = min(lanes, power_of_two(chunks), threads)
     rounds = -(-chunks // lanes)
-    light = tokens == 1 and layout.bits <= 2 and rule != "float"
-    ahead = min(rounds, 2) if long and light else 1
-    return Gemv(threads, lanes, rounds if light and rounds <= 8 else ahead, ahead)
+    unrolled = tokens == 1 and layout.bits <= 2 and rounds <= (4 if rule == "float" else 8)
+    return Gemv(threads, lanes, rounds, min(rounds, 1 + long)) if unrolled else Gemv(threads, lanes, 1)
 
 
 def dense_gemv(gpu: Gpu, columns: int) -> Gemv:

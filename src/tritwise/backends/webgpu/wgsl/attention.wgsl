@@ -49,7 +49,8 @@ var<workgroup> fresh: array<vec2<u32>, 2u * QUADS>;  // the key and the value as
 
 fn page_at(work: Work, position: u32) -> u32 {
     let page = tables[work.slot * params.table_length + position / PAGE];
-    return ((work.head / SHARING - params.first_head) * params.pages + page) * 2u * PAGE * QUADS;
+    let head_length = arrayLength(&cache) / params.head_count;
+    return (work.head / SHARING - params.first_head) * head_length + page * 2u * PAGE * QUADS;
 }
 
 fn key_at(position: u32, quad: u32) -> u32 { return quad * PAGE + position % PAGE; }
@@ -75,12 +76,14 @@ fn read_vectors(work: Work) {
     let is_query = vector < QUERIES;
     let row = work.row + select(0u, min(vector / HEADS, work.row_count - 1u), is_query);
     let kv = QUERY_HEADS + work.head / SHARING + select(0u, KV_HEADS, vector > QUERIES);
-    let start = (row * (QUERY_HEADS + 2u * KV_HEADS) + select(kv, work.head + vector % HEADS, is_query)) * 4u * QUADS;
+    let head = select(kv, work.head + vector % HEADS, is_query);
+    let start = (row * (QUERY_HEADS + 2u * KV_HEADS) + head) * 4u * QUADS;
     let gain = select(4u * QUADS, 0u, is_query);
     let at = indices(item % QUADS);
     let raw = vec4({% for i in "xyzw" %}qkv[start + at.{{ i }}], {% endfor %});
     squares[item] = dot(raw, raw);
-    vectors[item] = select(vec4({% for i in "xyzw" %}turned(start, gain, row, at.{{ i }}), {% endfor %}), raw, vector > QUERIES);
+    let ready = vec4({% for i in "xyzw" %}turned(start, gain, row, at.{{ i }}), {% endfor %});
+    vectors[item] = select(ready, raw, vector > QUERIES);
 # endcall
     workgroupBarrier();
 }
@@ -93,7 +96,8 @@ fn finish_vectors(page: u32, position: u32, stores: bool) {
     for (var i = 0u; i < QUADS; i++) { sum += squares[vector * QUADS + i]; }
     let mean = sum / {{ shape.head_dim }}.0;
     if (vector < QUERIES) {
-        vectors[item] *= {{ shape.head_dim ** -0.5 }}{% if shape.q_norm %} * inverseSqrt(mean + params.q_eps){% endif %};
+        let scale = {{ "inverseSqrt(mean + params.q_eps)" if shape.q_norm else "1.0" }};
+        vectors[item] *= {{ shape.head_dim ** -0.5 }} * scale;
     }
 #   if store
     else {
@@ -187,7 +191,8 @@ fn attend(work: Work, first_position: u32) {
 #   for p in range(packs)
         let score{{ p }} = score_of({{ p }}u);
         let visible{{ p }} = (vec4(first + thread) <= horizon{{ p }}) & vec4(thread < SPAN);
-        let higher{{ p }} = max(top{{ p }}, vec4(max_pack(select(vec4(LOWEST), score{{ p }}, visible{{ p }}){{ used }})));
+        let best{{ p }} = max_pack(select(vec4(LOWEST), score{{ p }}, visible{{ p }}){{ used }});
+        let higher{{ p }} = max(top{{ p }}, vec4(best{{ p }}));
         let fade{{ p }} = exp(max(top{{ p }} - higher{{ p }}, vec4(-200.0)));
         let weight{{ p }} = select(vec4(0.0), exp(score{{ p }} - higher{{ p }}), visible{{ p }});
         top{{ p }} = higher{{ p }};

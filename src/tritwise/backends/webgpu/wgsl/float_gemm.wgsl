@@ -24,10 +24,10 @@ fn {{ name }}_block(first: u32, last: u32, column_quad: u32) -> mat4x4<f32> {
     return packed_block(min(first, last) / 4u, column_quad);
 #   elif name in transposed
     let rows = min(indices(column_quad), vec4(params.columns - 1u));
-    return mat4x4({% for i in "xyzw" %}{{ name }}_peek({{ name }}_row(rows.{{ i }}), first / 4u), {% endfor %});
+    return {{ name }}_rows(rows, first / 4u);
 #   else
     let rows = min(first + indices(0u), vec4(last));
-    return transpose(mat4x4({% for i in "xyzw" %}{{ name }}_peek({{ name }}_row(rows.{{ i }}), column_quad), {% endfor %}));
+    return transpose({{ name }}_rows(rows, column_quad));
 #   endif
 }
 # endfor

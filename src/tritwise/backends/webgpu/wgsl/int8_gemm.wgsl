@@ -49,8 +49,9 @@ fn factor_of(token: u32) -> f32 { return factors[token]; }
 fn fetch(tile: Tile, turn: u32) {
 # call(held) each_weight_unit()
         let source = min(tile.quad + quad, tile.last_quad);
+        let plane = plane_of(16u * unit);
         {{ held }} = WeightUnit(
-            array({% for i in range(unit_words) %}word_at(source, turn, plane_of(16u * unit) + {{ i }}u), {% endfor %}),
+            array({% for i in range(unit_words) %}word_at(source, turn, plane + {{ i }}u), {% endfor %}),
             group_at(source, 64u * turn + 16u * unit),
         );
 # endcall
@@ -63,7 +64,8 @@ fn fetch(tile: Tile, turn: u32) {
 fn stage(turn: u32) {
 # call(held) each_weight_unit()
 #   for i in range(4)
-        w_fields[(4u * unit + {{ i }}u) * TILE_QUADS + quad] = field({{ held }}.words[{{ i * unit_words // 4 }}], unit, {{ i }}u);
+        w_fields[(4u * unit + {{ i }}u) * TILE_QUADS + quad] =
+            field({{ held }}.words[{{ i * unit_words // 4 }}], unit, {{ i }}u);
 #   endfor
         if (unit % BLOCK_UNITS == 0u) {
             w_scales[unit / BLOCK_UNITS * TILE_QUADS + quad] = widen({{ held }}.group.scale);
@@ -76,7 +78,8 @@ fn stage(turn: u32) {
         x_units[4u * token + unit] = {{ held }}.bytes;
         if (unit % BLOCK_UNITS == 0u) {
             let block = {{ held }}.block;
-            x_steps[unit / BLOCK_UNITS * TILE_ROWS + token] = vec2(block.x, block.y * {{ 1 if coding.minimums else "-FIELD_ZERO" }});
+            x_steps[unit / BLOCK_UNITS * TILE_ROWS + token] =
+                vec2(block.x, block.y * {{ 1 if coding.minimums else "-FIELD_ZERO" }});
         }
 # endcall
 }

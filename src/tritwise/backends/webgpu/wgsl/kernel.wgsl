@@ -6,11 +6,15 @@
 const THREADS = {{ threads }}u;
 
 struct Params {
-# for name, type in fields
+# for name, type, _ in fields
     {{ name }}: {{ type }},
 # endfor
 }
+# if fields and fields[0][2]
+const params = Params({% for _, type, values in fields %}{{ type }}({{ values | join(", ") }}), {% endfor %});
+# else
 @group(0) @binding(0) var<uniform> params: Params;
+# endif
 
 var<private> thread: u32;
 # if subgroups

@@ -53,7 +53,7 @@ fn field(word: vec4<u32>, unit: u32, i: u32) -> vec4<u32> {
 }
 
 fn dot_rows(rows: vec4<u32>, x: u32) -> vec4<i32> {
-    return vec4(dot4I8Packed(rows.x, x), dot4I8Packed(rows.y, x), dot4I8Packed(rows.z, x), dot4I8Packed(rows.w, x));
+    return vec4({% for i in "xyzw" %}dot4I8Packed(rows.{{ i }}, x), {% endfor %});
 }
 
 // The weights of four rows in the four columns of `column_quad`, one vector to a column.
@@ -61,9 +61,10 @@ fn packed_block(quad: u32, column_quad: u32) -> mat4x4<f32> {
     let column = 4u * min(column_quad, 16u * CHUNKS - 1u);
     let word = word_at(quad, column / 64u, plane_of(column)) >> vec4(column * BITS % 32u);
     let group = group_at(quad, column);
+    let scale = widen(group.scale);
     let offset = {{ "-widen(group.minimum)" if coding.minimums else "vec4(0.0)" }};
 # for i in range(4)
     let code{{ i }} = vec4<f32>((word >> vec4({{ i }}u * BITS)) & vec4((1u << BITS) - 1u));
 # endfor
-    return mat4x4({% for i in range(4) %}fma(code{{ i }} * STRIDE - ZERO, widen(group.scale), offset), {% endfor %});
+    return mat4x4({% for i in range(4) %}fma(code{{ i }} * STRIDE - ZERO, scale, offset), {% endfor %});
 }

@@ -19,9 +19,10 @@ struct Chunk {
 }
 
 fn chunk_at(quad: u32, index: u32) -> Chunk {
+    let column = 64u * index;
     return Chunk(
         array({% for plane in range(2 * coding.bits) %}word_at(quad, index, {{ plane }}u), {% endfor %}),
-        array({% for s in range(coding.spans) %}group_at(quad, 64u * index + {{ 16 * units * s }}u), {% endfor %}),
+        array({% for s in range(coding.spans) %}group_at(quad, column + {{ 16 * units * s }}u), {% endfor %}),
     );
 }
 
@@ -33,7 +34,8 @@ fn level(word: vec4<u32>, bit: u32) -> vec4<f32> {
     let moved = select(word << vec4(1u), word >> vec4(15u), bit >= 16u) | vec4(params.exponent_bits);
     let low = bit % 16u + 1u;
     let power = (150u - low) << 23u;
-    return bitcast<vec4<f32>>(moved & vec4(power | (((1u << BITS) - 1u) << low))) - (bitcast<f32>(power) + ZERO / STRIDE);
+    let mask = power | (((1u << BITS) - 1u) << low);
+    return bitcast<vec4<f32>>(moved & vec4(mask)) - (bitcast<f32>(power) + ZERO / STRIDE);
 }
 # else
 #   set lazy = coding.bits == 2 or (coding.bits == 1 and coding.paired)
@@ -143,7 +145,8 @@ fn multiply(chunk: Chunk, index: u32, tokens: array<u32, TILE_ROWS>) {
             let index = (turn * {{ batch }}u + {{ b }}u) * LANES + lane;
             let chunk = next{{ b % ahead }};
 #     if coding.chunks > (ahead + b) * lanes
-            if (index + {{ ahead }}u * LANES < CHUNKS) { next{{ b % ahead }} = chunk_at(quad, index + {{ ahead }}u * LANES); }
+            let later = index + {{ ahead }}u * LANES;
+            if (later < CHUNKS) { next{{ b % ahead }} = chunk_at(quad, later); }
 #     endif
             if (CHUNKS % ({{ batch }}u * LANES) == 0u || index < CHUNKS) {
                 multiply(chunk, index, array({% for t in range(tokens) %}token{{ t }}, {% endfor %}));

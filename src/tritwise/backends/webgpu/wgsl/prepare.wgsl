@@ -56,7 +56,9 @@ fn in_field_order(v: mat4x4<f32>) -> mat4x4<f32> {
 #   if coding.bits == 8
     return v;
 #   elif coding.bits == 4
-    return mat4x4(vec4(v[0].xz, v[1].xz), vec4(v[0].yw, v[1].yw), vec4(v[2].xz, v[3].xz), vec4(v[2].yw, v[3].yw));
+    return mat4x4(
+        vec4(v[0].xz, v[1].xz), vec4(v[0].yw, v[1].yw), vec4(v[2].xz, v[3].xz), vec4(v[2].yw, v[3].yw),
+    );
 #   else
     return transpose(v);
 #   endif
@@ -118,8 +120,9 @@ fn prepare(token: u32) -> f32 {
             let v = in_field_order(mat4x4({% for i in range(4) %}r{{ u }}{{ i }}.value, {% endfor %}));
 #       set scaled = "v[%d] * scale" if rule == "int8" else "round(v[%d] * factor * scale)"
             let bytes = vec4({% for i in range(4) %}to_bytes({{ scaled % i }}), {% endfor %});
-            sum += {% for i in "xyzw" %}dot4I8Packed(bytes.{{ i }}, 0x01010101u){{ ";" if loop.last else " + " }}{% endfor %}
-
+#       for i in "xyzw"
+            sum += dot4I8Packed(bytes.{{ i }}, 0x01010101u);
+#       endfor
             values[place(token, first / 4u, first % 4u + {{ u }}u)] = bytes;
         }
 #     endfor

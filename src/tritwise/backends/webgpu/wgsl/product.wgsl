@@ -21,7 +21,8 @@ fn tile_of(group: u32) -> Tile {
     let batch = group / down / across;
     let first = batch * params.rows;
     let quad = group / down % across * TILE_QUADS;
-    return Tile(first + group % down * TILE_ROWS, first + params.rows - 1u, quad, last_quad, batch * params.outputs);
+    let token = first + group % down * TILE_ROWS;
+    return Tile(token, first + params.rows - 1u, quad, last_quad, batch * params.outputs);
 # endif
 }
 

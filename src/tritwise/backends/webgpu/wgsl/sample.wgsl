@@ -48,7 +48,11 @@ fn gather(least: u32) -> u32 {
         let key{{ a }} = keys[output * BLOCKS * BLOCK_QUADS + quad{{ a }}];
 #   endfor
 #   for a in range(ahead)
-        if (first + {{ a }}u * THREADS < {{ count }}) { let key = key{{ a }}; let quad = quad{{ a }}; {{ caller() }} }
+        if (first + {{ a }}u * THREADS < {{ count }}) {
+            let key = key{{ a }};
+            let quad = quad{{ a }};
+            {{ caller() }}
+        }
 #   endfor
     }
 # endmacro
@@ -59,7 +63,9 @@ const WEIGHTS = 2u;
 
 fn tally(key: vec4<u32>, amounts: vec4<u32>, low: u32, high: u32, shift: u32) {
 # for i in "xyzw"
-    if (key.{{ i }} >= low && key.{{ i }} <= high) { atomicAdd(&histogram[(key.{{ i }} - low) >> shift], amounts.{{ i }}); }
+    if (key.{{ i }} >= low && key.{{ i }} <= high) {
+        atomicAdd(&histogram[(key.{{ i }} - low) >> shift], amounts.{{ i }});
+    }
 # endfor
 }
 
@@ -83,7 +89,9 @@ fn threshold(counted: u32, least: u32, wanted: u32, share: f32) -> u32 {
         }
 # call each_live("quads")
             var amounts = vec4(1u);
-            if (counted == WEIGHTS) { amounts = vec4<u32>(weights(key, top, temperature) * unit_weight + 0.5); }
+            if (counted == WEIGHTS) {
+                amounts = vec4<u32>(weights(key, top, temperature) * unit_weight + 0.5);
+            }
             tally(key, amounts, low, high, shift);
 # endcall
         workgroupBarrier();
@@ -98,9 +106,13 @@ fn threshold(counted: u32, least: u32, wanted: u32, share: f32) -> u32 {
                 needed = max(u32(ceil(share * f32(total))), 1u);
             }
             var run = BINS / 16u - 1u;
-            for (; run > 0u && atomicLoad(&sixteens[run]) < needed; run--) { needed -= atomicLoad(&sixteens[run]); }
+            for (; run > 0u && atomicLoad(&sixteens[run]) < needed; run--) {
+                needed -= atomicLoad(&sixteens[run]);
+            }
             var bin = 16u * run + 15u;
-            for (; bin > 16u * run && atomicLoad(&histogram[bin]) < needed; bin--) { needed -= atomicLoad(&histogram[bin]); }
+            for (; bin > 16u * run && atomicLoad(&histogram[bin]) < needed; bin--) {
+                needed -= atomicLoad(&histogram[bin]);
+            }
             found = vec2(bin, needed);
         }
         let chosen = workgroupUniformLoad(&found);
@@ -152,13 +164,18 @@ fn key_of_weight(weight: f32) -> u32 {
     return min(to_keys(from_keys(vec4(top)) + temperature * log(weight)).x, top);
 }
 
+fn better(a: vec2<u32>, b: vec2<u32>) -> vec2<u32> {
+    return select(a, b, b.x > a.x || (b.x == a.x && b.y > a.y));
+}
+
 fn run(group: u32) {
     output = group;
     let draw = entries[output].draw;
     temperature = draw.temperature;
     var tops = vec2(0u);
     for (var block = thread; block < BLOCKS; block += THREADS) {
-        tops = max(tops, vec2(summaries[output * BLOCKS + block].top, summaries[output * BLOCKS + block].raw_top));
+        let summary = summaries[output * BLOCKS + block];
+        tops = max(tops, vec2(summary.top, summary.raw_top));
     }
     tops = max_tops(tops);
     if (thread == 0u) { found = tops; }
@@ -186,9 +203,7 @@ fn run(group: u32) {
             var score = key;
             if (random) { score = to_keys(scaled(key, top, temperature) + gumbel(draw.key, indices(quad))); }
 #   for i in range(4)
-            let entrant{{ i }} = vec2(score[{{ i }}], ~(4u * quad + {{ i }}u));
-            let wins{{ i }} = entrant{{ i }}.x > best.x || (entrant{{ i }}.x == best.x && entrant{{ i }}.y > best.y);
-            best = select(best, entrant{{ i }}, key[{{ i }}] >= least && wins{{ i }});
+            if (key[{{ i }}] >= least) { best = better(best, vec2(score[{{ i }}], ~(4u * quad + {{ i }}u))); }
 #   endfor
         }
 # endcall

@@ -3,6 +3,7 @@
    NAME_row(i)            where row i starts, counting over the leading axes in C order
    NAME_peek(row, quad)   a quad; past the row's end it repeats earlier elements
    NAME_load(row, quad)   the same, with zeros past the end
+   NAME_rows(i4, quad)    the same quad of four rows, as by NAME_peek
    NAME_store(row, quad)  writes the elements that exist
 
    Where `form.aligned`, the host gives the start and steps in quads and one access moves a quad. #}
@@ -49,11 +50,16 @@ fn {{ name }}_load(row: i32, quad: u32) -> vec4<f32> {
     return select(vec4(0.0), {{ name }}_peek(row, quad), {{ name }}_inside(quad));
 }
 
+fn {{ name }}_rows(rows: vec4<u32>, quad: u32) -> mat4x4<f32> {
+    return mat4x4({% for i in "xyzw" %}{{ name }}_peek({{ name }}_row(rows.{{ i }}), quad), {% endfor %});
+}
+
 # if name in written
 #   if form.aligned
 fn {{ name }}_store(row: i32, quad: u32, value: vec4<f32>) {
     if ({{ name }}_inside(quad).x) {
-        {{ name }}[u32(row) + quad] = {{ "join_halves(narrow_%s(value))" % form.dtype if narrow else "value" }};
+        {{ name }}[u32(row) + quad] =
+            {{ "join_halves(narrow_%s(value))" % form.dtype if narrow else "value" }};
     }
 }
 #   else
