@@ -62,9 +62,9 @@ def _admit(dtype: Any, name: str) -> None:
 
 
 def _locate_tensor(tensor: Any, name: str) -> tuple[Backend, Array]:
-    torch = sys.modules["torch"]
-    if tensor.dtype not in FLOATS:
-        _admit(tensor.dtype, name)
+    torch, dtype = sys.modules["torch"], tensor.dtype
+    if dtype not in FLOATS:
+        _admit(dtype, name)
     if tensor.requires_grad:
         if torch.is_grad_enabled():
             raise ArgumentError(
@@ -72,9 +72,11 @@ def _locate_tensor(tensor: Any, name: str) -> tuple[Backend, Array]:
                 f"Call it under torch.no_grad(), or pass {name}.detach()."
             )
         tensor = tensor.detach()
+    if tensor.layout is torch.strided and not tensor.data_ptr() and tensor.numel():
+        raise DTypeError(f"{name} has no memory behind it: it is a meta tensor, or its storage was freed.")
     if tensor.is_cpu:
         try:
-            return get_backend("cpu"), _numpy_view(tensor)
+            return get_backend("cpu"), _numpy_view(tensor) if dtype is torch.bfloat16 else tensor.numpy()
         except (TypeError, RuntimeError) as error:
             raise DTypeError(f"{name} is not a plain strided tensor: {error}") from None
     if not tensor.is_cuda:

@@ -10,7 +10,7 @@ from typing import Any, get_args
 
 import numpy as np
 
-from tritwise import arrays
+from tritwise import arrays, replay
 from tritwise.arrays import FLOATS, beside, locate
 from tritwise.backends import get_backend
 from tritwise.backends.base import Array, Backend
@@ -30,9 +30,12 @@ def linear(x: Any, w: Any, bias: Any = None, activations: Rule = "float", out: A
     `activations` says how x may be rounded for packed weights: "float" (not noticeably), "int8" (at
     least as finely as with a scale per 32 values) or "int8_per_token" (exactly as BitNet was trained).
     """
-    backend, rows = locate(x, "x")
     if activations not in RULES:
         raise ArgumentError(f"activations is {activations!r}, but must be one of {', '.join(RULES)}.")
+    y, key = replay.attempt(activations, x, w, bias) if out is None else (None, None)
+    if y is not None:
+        return y
+    backend, rows = locate(x, "x")
     if packed := isinstance(w, PackedMatrix):
         if w.backend is not backend:
             raise arrays.mixed_devices(backend, w.backend, "w")
@@ -49,15 +52,16 @@ def linear(x: Any, w: Any, bias: Any = None, activations: Rule = "float", out: A
 
     shape = (*x_shape[:-1], w_shape[-2])
     y = backend.empty(shape, rows.dtype) if out is None else _output(backend, out, shape, rows, reads)
+    again = None
     if 0 in shape:
         pass
     elif packed:
-        backend.packed_linear(rows, weights, bias, activations, y)
+        again = backend.packed_linear(rows, weights, bias, activations, y)
     elif x_shape[-1]:
-        backend.dense_linear(rows, weights, bias, y)
+        again = backend.dense_linear(rows, weights, bias, y)
     else:  # an empty sum is 0
         backend.dense_linear(_zeros(backend, *x_shape[:-1], 1), _zeros(backend, *w_shape[:-1], 1), bias, y)
-    return arrays.result(y, x, out)
+    return replay.remember(key, again, arrays.result(y, x, out))
 
 
 def matmul(a: Any, b: Any, out: Any = None, accumulate: bool = False) -> Any:
@@ -107,6 +111,11 @@ def to_device(x: Any, device: Any) -> Any:
 
 
 def _norm(x: Any, weight: Any, bias: Any, eps: float, out: Any, center: bool) -> Any:
+    y, key = (
+        replay.attempt((eps, center), x, weight, bias) if out is None and type(eps) is float else (None, None)
+    )
+    if y is not None:
+        return y
     backend, rows = locate(x, "x")
     shape, reads = rows.shape, {}
     if not shape:
@@ -120,9 +129,8 @@ def _norm(x: Any, weight: Any, bias: Any, eps: float, out: Any, center: bool) ->
     y = backend.empty(shape, rows.dtype) if out is None else _output(backend, out, shape, rows, reads)
     if out is not None and out is not x and arrays.overlaps(y, rows) and not arrays.same_view(y, rows):
         raise ArgumentError("out overlaps x in part. Pass x itself to work in place, or separate memory.")
-    if 0 not in shape:
-        backend.norm(rows, weight, bias, float(eps), center, y)
-    return arrays.result(y, x, out)
+    again = None if 0 in shape else backend.norm(rows, weight, bias, float(eps), center, y)
+    return replay.remember(key, again, arrays.result(y, x, out))
 
 
 def _check_dense(x_shape: tuple[int, ...], w_shape: tuple[int, ...], activations: Rule) -> None:

@@ -93,7 +93,7 @@ class Cache:
         wanted = -(-UNITS_PER_THREAD * job.threads // units) if job.threads > 1 else 1
         splits = max(1, min(wanted, tiling.pages // MIN_SPLIT_PAGES))
         tokens = -(-tiling.pages // splits) * PAGE_TOKENS  # the most that a unit sees
-        result_bytes, score_stride = 4 * padded + kernels.FOOTER, 4 * tokens + 64
+        result_bytes = 4 * padded + kernels.FOOTER
         queries = job.workspace("queries", 4 * (rows * op.heads + tiling.queries) * padded)
         partials = job.workspace("partials", rows * op.heads * splits * result_bytes)
         heads = kernels.Heads(
@@ -101,12 +101,14 @@ class Cache:
             *self._constants.norm(op.q_norm), *self._constants.norm(op.k_norm),
             len(op.rope.frequencies), address_of(self._turns[op.rope]),
             address_of(self._positions), address_of(self._row_pages), queries, partials,
-            address_of(self._tiles[group]), tiling.tiles, splits, score_stride,
+            address_of(self._tiles[group]), tiling.tiles, splits,
         )  # fmt: skip
         job.add(compiled(kernels.place_heads), heads, rows * op.kv_heads, 64 * group * padded, 4 * padded)
-        attend = compiled(kernels.attend, kernels.QueryTile(tiling.queries, TILES.attention[tiling.queries]))
-        scratch = tiling.queries * (result_bytes + score_stride)
-        job.add(attend, heads, units * splits, tiling.queries * tokens * padded, scratch)
+        tile = kernels.QueryTile(tiling.queries, TILES.attention[tiling.queries], op.head_dim, padded)
+        scratch = tiling.queries * (result_bytes + 4 * tokens)
+        job.add(
+            compiled(kernels.attend, tile), heads, units * splits, tiling.queries * tokens * padded, scratch
+        )
         job.add(compiled(kernels.merge_heads), heads, rows * op.heads, 8 * splits * padded, 4 * splits)
 
 

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from tritwise.backends.base import Program
+from tritwise.backends.base import Program, Replay
 from tritwise.backends.cpu import blas, panels
 from tritwise.backends.cpu.compiler import compiled
 from tritwise.backends.cpu.job import Job, Rows, operand
@@ -43,15 +43,16 @@ class CpuBackend(HostBackend):
     def unpack(self, packed: panels.Panels) -> CodedMatrix:
         return panels.unpack(packed)
 
-    def packed_linear(self, x: np.ndarray, w: panels.Panels, bias: Any, rule: Rule, out: np.ndarray) -> None:
+    def packed_linear(
+        self, x: np.ndarray, w: panels.Panels, bias: Any, rule: Rule, out: np.ndarray
+    ) -> Replay | None:
         form, bias_at = _optional(bias)
-        job = _packed_job(x.shape, x.strides, x.dtype, out.strides, form, w.layout, rule, get_threads())
-        if job:
-            job.run(address_of(x), address_of(out), bias_at, w.buffer.address)
-        else:
-            out[...] = _through_matrices(x, out, lambda rows, y: self.packed_linear(rows, w, bias, rule, y))
+        if job := _packed_job(x.shape, x.strides, x.dtype, out.strides, form, w.layout, rule, get_threads()):
+            return _run(job, x, out, bias_at, w.buffer.address)
+        out[...] = _through_matrices(x, out, lambda rows, y: self.packed_linear(rows, w, bias, rule, y))
+        return None
 
-    def dense_linear(self, x: np.ndarray, w: np.ndarray, bias: Any, out: np.ndarray) -> None:
+    def dense_linear(self, x: np.ndarray, w: np.ndarray, bias: Any, out: np.ndarray) -> Replay | None:
         if w.ndim == 3:
             shared = len(x) // len(w)
             for batch, first in enumerate(range(0, len(x), shared)):
@@ -63,21 +64,23 @@ class CpuBackend(HostBackend):
         else:
             (form, bias_at), weights = _optional(bias), (w.shape, w.strides[0], w.dtype)
             if job := _dense_job(x.shape, x.strides, x.dtype, out.strides, form, weights, get_threads()):
-                job.run(address_of(x), address_of(out), bias_at, address_of(w))
-            else:
-                out[...] = _through_matrices(x, out, lambda rows, y: self.dense_linear(rows, w, bias, y))
+                return _run(job, x, out, bias_at, address_of(w))
+            out[...] = _through_matrices(x, out, lambda rows, y: self.dense_linear(rows, w, bias, y))
+        return None
 
     def matmul(self, a: np.ndarray, b: np.ndarray, out: np.ndarray, accumulate: bool) -> None:
         blas.matmul(a, b, out, accumulate)
 
-    def norm(self, x: np.ndarray, weight: Any, bias: Any, eps: float, center: bool, out: np.ndarray) -> None:
+    def norm(
+        self, x: np.ndarray, weight: Any, bias: Any, eps: float, center: bool, out: np.ndarray
+    ) -> Replay | None:
         (weight_form, weight_at), (bias_form, bias_at) = _optional(weight), _optional(bias)
         forms = x.shape, x.strides, x.dtype, out.strides, weight_form, bias_form
         if job := _norm_job(forms, eps, center, get_threads()):
-            job.run(address_of(x), address_of(out), bias_at, weight_at)
-        else:
-            for part, target in zip(x, out, strict=True):
-                self.norm(part, weight, bias, eps, center, target)
+            return _run(job, x, out, bias_at, weight_at)
+        for part, target in zip(x, out, strict=True):
+            self.norm(part, weight, bias, eps, center, target)
+        return None
 
     def compile(self, plan: Plan) -> Program:
         from tritwise.backends.cpu.program import CpuProgram
@@ -91,6 +94,11 @@ def sweep(memory: np.ndarray, streams: int) -> None:
     arguments = Sweep(address_of(memory), units * UNIT_BYTES - 64)  # streams start in different cache sets
     job.add(compiled(sweep_kernel, streams), arguments, units, streams * UNIT_BYTES, 64 * streams)
     job.finish().run()
+
+
+def _run(job: Job, x: np.ndarray, out: np.ndarray, bias_at: int, w_at: int) -> Replay:
+    job.run(address_of(x), address_of(out), bias_at, w_at)
+    return job.replay
 
 
 def _optional(vector: np.ndarray | None) -> tuple[Form, int]:
@@ -148,5 +156,5 @@ def _norm_job(forms: tuple, eps: float, center: bool, threads: int) -> Job | Non
     steps = *x_steps, strides[-1], *out_steps, out_strides[-1]
     arguments = norm.NormedRows(X, OUT, KINDS[dtype], *lengths[1:], *steps, shape[-1], *vectors, eps, center)
     job, padded = Job(threads), round_up(shape[-1], norm.STEP)
-    job.add(compiled(norm.norm_rows), arguments, prod(lengths), 4 * padded + 512, 12 * padded)
+    job.add(compiled(norm.norm_rows), arguments, prod(lengths), padded + 256, 12 * padded)
     return job.finish()

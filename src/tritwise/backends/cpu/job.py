@@ -8,9 +8,10 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from tritwise.backends.cpu import compiler
-from tritwise.backends.cpu.memory import ALIGNMENT, Buffer, address_of, round_up
+from tritwise.backends.cpu.memory import ALIGNMENT, address_of, round_up
 from tritwise.backends.cpu.pool import STAGE_BYTES, Pool
 from tritwise.backends.cpu.simd.language import field_is_float
+from tritwise.machine import get_threads
 
 # Costs are in bytes of memory traffic, or in arithmetic that takes as long: about 0.05 ns each.
 CLAIM_COST = 1 << 15  # the least that is worth claiming
@@ -73,7 +74,8 @@ class Job:
                     self._blanks[which].append((word, value - operand(which)))
             at += 8 * len(arguments)
         self._alone = sum(self._costs) < SHARED_COST
-        self._workspace_blanks, self._workspace_at = self._blanks.pop(-1, []), 0
+        self._workspace_blanks = self._blanks.pop(-1, [])
+        self._fitted: object = None
         self._operand_blanks = [(which, *blank) for which, each in self._blanks.items() for blank in each]
         parts = np.cumsum(self._costs) // INTERRUPT_COST
         cuts = [start + STAGE_BYTES * int(stage + 1) for stage in np.flatnonzero(np.diff(parts))]
@@ -87,15 +89,23 @@ class Job:
         with pool.lock:
             for which, word, offset in self._operand_blanks:
                 words[word] = addresses[which] + offset
-            if self._workspace_bytes > pool.workspace.array.size:
-                pool.workspace = Buffer(self._workspace_bytes)
-            if self._workspace_at != pool.workspace.address:
-                self._workspace_at = 0
-                for word, offset in self._workspace_blanks:
-                    words[word] = pool.workspace.address + offset
-                self._workspace_at = pool.workspace.address
+            if self._fitted is not pool.arrangement:
+                self._fit(pool)
             for first, end in self._parts:
-                pool.run(first, end, self.threads, self._scratch_bytes, self._alone)
+                if not self._alone:
+                    pool.wake()
+                pool.run(first, end)
+
+    def replay(self, *addresses: int) -> bool:
+        if current := self.threads == get_threads():
+            self.run(*addresses)
+        return current
+
+    def _fit(self, pool: Pool) -> None:
+        pool.arrange(self.threads, self._scratch_bytes, self._workspace_bytes)
+        for word, offset in self._workspace_blanks:
+            self._words[word] = pool.workspace.address + offset
+        self._fitted = pool.arrangement
 
 
 @cache

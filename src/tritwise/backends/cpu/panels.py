@@ -7,7 +7,7 @@ word; the activations are permuted to match instead.
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from functools import lru_cache
+from functools import cached_property, lru_cache
 from math import gcd
 
 import numpy as np
@@ -48,6 +48,10 @@ class Layout:
 class Panels(Packed):
     layout: Layout
     buffer: Buffer
+
+    @cached_property
+    def form(self) -> tuple[Layout, int]:
+        return self.layout, self.buffer.address
 
     def slabs(self) -> Iterator[tuple[slice, np.ndarray, np.ndarray]]:
         """Rows, and views of their words [panel, row, group, word] and scales [kind, panel, row, group]."""

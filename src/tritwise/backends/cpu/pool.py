@@ -8,11 +8,12 @@ work: on a busy machine we lose our share and no more. Idle workers spin briefly
 import atexit
 import ctypes
 import os
+import struct
 import sys
 import threading
+from functools import partial
 from typing import NamedTuple
 
-import numpy as np
 from numba import int64
 
 from tritwise.backends.cpu import compiler
@@ -72,7 +73,7 @@ def _work(state: int, thread: int) -> bool:
 
 
 def serve() -> Kernel:
-    def kernel(state: int, first: int, end: int, thread: int) -> None:
+    def kernel(state: int, thread: int, first: int, end: int) -> None:
         """Thread 0 runs the stages from `first` to `end`; the others help until they have long been idle."""
         if thread == 0:
             put(int64, state + END, end)
@@ -101,42 +102,45 @@ class Pool:
         self._words = memoryview(self._state.array).cast("q")
         self._workers: list[tuple[threading.Thread, threading.Lock]] = []
         self._scratch = self.workspace = Buffer(0)  # per thread, and shared by the stages of a job
-        self._serve = ctypes.CFUNCTYPE(None, *[ctypes.c_ssize_t] * 4)(compiled(serve))
+        self._serve = ctypes.CFUNCTYPE(None, *[ctypes.c_void_p] * 4)(compiled(serve))
         system = (
             ctypes.windll.kernel32.SwitchToThread
             if sys.platform == "win32"
             else ctypes.CDLL(None).sched_yield
         )
         self._words[YIELD // 8] = ctypes.cast(system, ctypes.c_void_p).value or 0
+        self.run = partial(self._serve, self._state.address, 0)  # the stages from one address to another
+        self.arrangement = object()  # a new one whenever a job that was fitted to the pool no longer is
         self._words[THREADS // 8] = 1
         atexit.register(self.close)
         if hasattr(os, "register_at_fork"):  # a child has none of our threads, so it must not count on any
             os.register_at_fork(before=self._freeze, after_in_parent=self._thaw, after_in_child=self._thaw)
 
-    def run(self, first: int, end: int, threads: int, scratch_bytes: int, alone: bool) -> None:
-        """Run the stages between two addresses, with `scratch_bytes` for each thread."""
+    def arrange(self, threads: int, scratch_bytes: int, workspace_bytes: int) -> None:
+        """Have that many threads, each with that much scratch, and a workspace for all."""
         words = self._words
-        if threads != words[THREADS // 8] or scratch_bytes > words[SCRATCH_BYTES // 8]:
-            self._resize(threads, scratch_bytes)
-        if not alone:
-            if len(self._workers) < threads - 1:
-                self._hire(threads)
-            for _, alarm in self._workers:
-                if alarm.locked():
-                    alarm.release()
-        self._serve(self._state.address, first, end, 0)
+        each = max(words[SCRATCH_BYTES // 8], scratch_bytes + -scratch_bytes % 4096)
+        if threads != words[THREADS // 8]:
+            self.arrangement = object()
+            self._dismiss()
+        if (threads, each) != (words[THREADS // 8], words[SCRATCH_BYTES // 8]):
+            scratch = Buffer(threads * each)
+            settings = memoryview(struct.pack("3q", threads, scratch.address, each)).cast("q")
+            self._scratch, words[THREADS // 8 : YIELD // 8] = scratch, settings
+        if workspace_bytes > self.workspace.array.size:
+            self.arrangement, self.workspace = object(), Buffer(workspace_bytes)
+
+    def wake(self) -> None:
+        """Call the workers to the next job. Any that are still spinning join every job."""
+        if len(self._workers) < self._words[THREADS // 8] - 1:
+            self._hire(self._words[THREADS // 8])
+        for _, alarm in self._workers:
+            if alarm.locked():
+                alarm.release()
 
     def close(self) -> None:
         with self.lock:
             self._dismiss()
-
-    def _resize(self, threads: int, scratch_bytes: int) -> None:
-        if threads != self._words[THREADS // 8]:
-            self._dismiss()
-        each = max(self._words[SCRATCH_BYTES // 8], scratch_bytes + -scratch_bytes % 4096)
-        scratch = Buffer(threads * each)
-        settings = np.array([threads, scratch.address, each], np.int64)
-        self._scratch, self._words[THREADS // 8 : YIELD // 8] = scratch, settings.data.cast("B").cast("q")
 
     def _hire(self, threads: int) -> None:
         self._words[STOP // 8] = 0
@@ -148,7 +152,7 @@ class Pool:
 
     def _help(self, index: int, alarm: threading.Lock) -> None:
         while alarm.acquire() and not self._words[STOP // 8]:
-            self._serve(self._state.address, 0, 0, index)
+            self._serve(self._state.address, index, 0, 0)
 
     def _dismiss(self) -> None:
         self._words[STOP // 8] = 1

@@ -4,7 +4,9 @@ An 8-bit copy of the head gives each logit to within |x| times the norm of its r
 (Cauchy-Schwarz). That proves which few rows can be among the top k, and those are computed exactly.
 """
 
+import mmap
 from functools import lru_cache
+from typing import Any
 
 import numpy as np
 
@@ -33,6 +35,15 @@ def applies(step: Step) -> bool:
     return narrow and 0 < len(samplings) <= MAX_ROWS and not (step.logits or step.logprobs)
 
 
+def _release_pages(array: np.ndarray) -> None:
+    """If the array is a view of a file, stop holding it in memory: few of its rows will be read again."""
+    owner: Any = array
+    while isinstance(owner, np.ndarray | memoryview):
+        owner = owner.obj if isinstance(owner, memoryview) else owner.base
+    if isinstance(owner, mmap.mmap) and not array.flags.writeable and hasattr(mmap, "MADV_DONTNEED"):
+        owner.madvise(mmap.MADV_DONTNEED)
+
+
 class Shortlist:
     def __init__(self, head: np.ndarray, norm: Norm | None, gain: tuple[int, float]) -> None:
         self._head, self._norm, self._gain = head, norm, gain
@@ -50,6 +61,7 @@ class Shortlist:
         job.add(compiled(rows.round_rows), arguments, len(source), 4 * padded, 4 * padded)
         job.finish().run()
         self._bounds[part] = facts[:, 1] + SUM_ERROR * facts[:, 2]
+        _release_pages(self._head)
         return CodedMatrix(codes[:, :columns], facts[:, :1], columns, 8, 128, columns)
 
     def _build(self, count: int, row_stride: int, threads: int) -> Job:

@@ -47,13 +47,19 @@ from tritwise.step import PAGE_TOKENS
 
 KEY_ROW = 2 * PAGE_TOKENS  # bytes of one dimension of a page's keys
 TOP, TOTAL, FOOTER = 0, 4, 64  # a partial result is followed by its largest score and its sum of weights
+SCORE_ROW = 4 * PAGE_TOKENS
 LOWEST = -3e38
+FLOOR = -60.0  # of a score below the top: keeps slow subnormals out of the second product
+STREAMS = 4  # the next page is prefetched in this many: one would get two thirds of the bandwidth
+Strided = tuple[int, int]  # an address, and the bytes from there to the next row
 
 
 @dataclass(frozen=True)
 class QueryTile(Static):
     queries: int
     vectors: int
+    dims: int
+    padded: int
 
 
 class Heads(NamedTuple):
@@ -80,12 +86,11 @@ class Heads(NamedTuple):
     tiles: int  # TileEntry [tile_count]
     tile_count: int
     splits: int
-    score_stride: int
 
 
 class TileEntry(NamedTuple):
     first: int  # query, counted as row * group + head
-    count: int  # type: ignore[assignment]
+    queries: int
     pages: int  # int64: the addresses of the sequence's pages
 
 
@@ -133,106 +138,109 @@ def place_heads() -> Kernel:
 
 
 @inline
-def _product(
-    tile: QueryTile, sums: Vec, left: int, apart: int, right: int, step: int, terms: int, ahead: int
-) -> Vec:
-    """sums[query] += left[query, :terms] @ right[:terms], prefetching as many bytes from `ahead` on."""
-    for term in range(terms):
-        for line in range(0, 2 * LANES * tile.vectors, 64):
-            prefetch(ahead + term * 2 * LANES * tile.vectors + line)
-        halves = load_across(uint16, right + term * step, LANES, tile.vectors, 2 * LANES)
-        sums = fma(load_down(float32, left + 4 * term, 1, tile.queries, apart), from_half(halves), sums)
+def _term(tile: QueryTile, sums: Vec, left: Strided, right: Strided, term: int) -> Vec:
+    halves = load_across(uint16, right[0] + term * right[1], LANES, tile.vectors, 2 * LANES)
+    return fma(load_down(float32, left[0] + 4 * term, 1, tile.queries, left[1]), from_half(halves), sums)
+
+
+@inline
+def _product(tile: QueryTile, sums: Vec, left: Strided, right: Strided, terms: int, coming: Strided) -> Vec:
+    """sums[query] += left[query, :terms] @ right[:terms], prefetching as many bytes from `coming`."""
+    width, whole = 2 * LANES * tile.vectors, terms // STREAMS
+    for i in range(whole):
+        for stream in range(STREAMS):
+            for line in range(0, width, 64):
+                prefetch(coming[0] + stream * coming[1] + i * width + line)
+            sums = _term(tile, sums, left, right, i * STREAMS + stream)
+    for term in range(whole * STREAMS, terms):
+        sums = _term(tile, sums, left, right, term)
     return sums
 
 
-@helper
-def _soften(scores: int, length: int, visible: int, scale: float, footer: int) -> None:
-    """Turn the first `visible` of `length` scores into weights, and the rest into zeros."""
-    nothing = zeros(float32, 1, 1, WIDTH)
+@inline
+def _score_at(tile: QueryTile, scores: int, token: int) -> int:
+    """Scores lie as [page][query][token], so that the products' strides are constants."""
+    return scores + token // PAGE_TOKENS * tile.queries * SCORE_ROW + token % PAGE_TOKENS * 4
+
+
+@inline
+def _score(tile: QueryTile, queries: int, pages: int, offset: int, length: int, scores: int) -> None:
+    """`pages` lists the addresses of the pages that hold `length` tokens."""
+    key_bytes, left = KEY_ROW * tile.dims, (queries, 4 * tile.padded)
+    for first in range(0, length, PAGE_TOKENS):
+        entry = pages + first // PAGE_TOKENS * 8
+        keys = get(int64, entry) + offset
+        ahead = get(int64, entry + 8) if first + PAGE_TOKENS < length else get(int64, pages) + key_bytes
+        for token in range(0, min(PAGE_TOKENS, length - first), LANES * tile.vectors):
+            sums = zeros(float32, tile.queries, tile.vectors, LANES)
+            coming = ahead + offset + 2 * token * tile.dims // STREAMS, key_bytes // STREAMS
+            sums = _product(tile, sums, left, (keys + 2 * token, KEY_ROW), tile.dims, coming)
+            store_rows(_score_at(tile, scores, first + token), sums, SCORE_ROW)
+
+
+@inline
+def _soften(tile: QueryTile, scores: int, length: int, visible: int, footer: int) -> None:
+    """Turn the first `visible` of a query's `length` scores into weights, and the rest into zeros."""
+    nothing, scale = zeros(float32, 1, 1, WIDTH), float32(tile.dims**-0.5)
     tops, sums = nothing + LOWEST, nothing
     for i in range(0, visible, WIDTH):
-        seen = where_less(lane_numbers(WIDTH), visible - i, load(float32, scores + 4 * i, WIDTH), tops)
-        tops = maximum(tops, seen)
+        some = load(float32, _score_at(tile, scores, i), WIDTH)
+        tops = maximum(tops, where_less(lane_numbers(WIDTH), visible - i, some, tops))
     top = max_of(tops)
     for i in range(0, length, WIDTH):
-        weights = exp((load(float32, scores + 4 * i, WIDTH) - top) * scale)
-        weights = where_less(lane_numbers(WIDTH), visible - i, maximum(weights, 1e-30), nothing)
-        store(scores + 4 * i, weights)  # the floor keeps slow subnormals out of the next product
+        at = _score_at(tile, scores, i)
+        weights = exp(maximum((load(float32, at, WIDTH) - top) * scale, FLOOR))
+        weights = where_less(lane_numbers(WIDTH), visible - i, weights, nothing)
+        store(at, weights)
         sums += weights
     put(float32, footer + TOP, top * scale)
     put(float32, footer + TOTAL, sum_of(sums))
 
 
-def attend(tile: QueryTile) -> Kernel:
-    across = LANES * tile.vectors
+@inline
+def _mix(tile: QueryTile, weights: int, pages: int, offset: int, length: int, results: int) -> None:
+    """Add up the values, weighted."""
+    result_bytes, offset = 4 * tile.padded + FOOTER, offset + KEY_ROW * tile.dims
+    for first in range(0, length, PAGE_TOKENS):
+        entry, terms = pages + first // PAGE_TOKENS * 8, min(PAGE_TOKENS, length - first)
+        values, ahead = get(int64, entry) + offset, get(int64, entry + 8 * (first + terms < length)) + offset
+        for dim in range(0, tile.padded, LANES * tile.vectors):
+            sums = load_rows(float32, results + 4 * dim, LANES, tile.queries, tile.vectors, result_bytes)
+            left, right = (_score_at(tile, weights, first), SCORE_ROW), (values + 2 * dim, 2 * tile.padded)
+            coming = ahead + KEY_ROW // STREAMS * dim, KEY_ROW // STREAMS * tile.padded
+            store_rows(results + 4 * dim, _product(tile, sums, left, right, terms, coming), result_bytes)
 
+
+@inline
+def _seen(a: Heads, query: int) -> int:
+    return get(int32, a.positions + 4 * (query // a.group)) + 1
+
+
+def attend(tile: QueryTile) -> Kernel:
     def kernel(arguments: int, first: int, end: int, scratch: int) -> None:
         a = read(Heads, arguments)
-        result_bytes, value_offset = 4 * a.padded + FOOTER, KEY_ROW * a.dims
+        result_bytes = 4 * a.padded + FOOTER
         results, scores = scratch, scratch + tile.queries * result_bytes
         for unit in range(first, end):
             rest, split = divmod(unit, a.splits)
             kv_head, index = divmod(rest, a.tile_count)
             entry = read(TileEntry, a.tiles + 24 * index)
-            length = get(int32, a.positions + 4 * ((entry.first + entry.count - 1) // a.group)) + 1
-            pages = (length + PAGE_TOKENS - 1) // PAGE_TOKENS
-            low, high = pages * split // a.splits, pages * (split + 1) // a.splits
-            length = min(length, high * PAGE_TOKENS) - low * PAGE_TOKENS
+            seen = _seen(a, entry.first + entry.queries - 1)
+            count = (seen + PAGE_TOKENS - 1) // PAGE_TOKENS
+            low, high = count * split // a.splits, count * (split + 1) // a.splits
+            length = min(seen, high * PAGE_TOKENS) - low * PAGE_TOKENS
             query, offset = kv_head * a.rows * a.group + entry.first, _head_offset(a, kv_head)
-            queries, table = a.queries + 4 * query * a.padded, entry.pages + 8 * low
 
-            for page in range(high - low):
-                keys = get(int64, table + 8 * page) + offset
-                last = page + 1 == high - low
-                ahead = offset + (
-                    get(int64, table) + value_offset if last else get(int64, table + 8 * page + 8)
-                )
-                for token in range(0, min(PAGE_TOKENS, length - page * PAGE_TOKENS), across):
-                    sums = zeros(float32, tile.queries, tile.vectors, LANES)
-                    coming = ahead + 2 * token * a.dims
-                    sums = _product(
-                        tile, sums, queries, 4 * a.padded, keys + 2 * token, KEY_ROW, a.dims, coming
-                    )
-                    store_rows(scores + 4 * (page * PAGE_TOKENS + token), sums, a.score_stride)
-
+            _score(tile, a.queries + 4 * query * a.padded, entry.pages + 8 * low, offset, length, scores)
             for i in range(tile.queries):  # spare queries see nothing
-                visible, result = 0, results + i * result_bytes
-                if i < entry.count:
-                    visible = (
-                        get(int32, a.positions + 4 * ((entry.first + i) // a.group)) + 1 - low * PAGE_TOKENS
-                    )
-                read_row(result, a.padded, 0, F32, 4, 0)
-                _soften(
-                    scores + i * a.score_stride,
-                    length,
-                    min(visible, length),
-                    a.dims**-0.5,
-                    result + 4 * a.padded,
-                )
-
-            for page in range(high - low):
-                values = get(int64, table + 8 * page) + offset + value_offset
-                ahead = get(int64, table + 8 * min(page + 1, high - low - 1)) + offset + value_offset
-                weights, terms = (
-                    scores + 4 * page * PAGE_TOKENS,
-                    min(PAGE_TOKENS, length - page * PAGE_TOKENS),
-                )
-                for dim in range(0, a.padded, across):
-                    sums = load_rows(
-                        float32, results + 4 * dim, LANES, tile.queries, tile.vectors, result_bytes
-                    )
-                    coming = ahead + KEY_ROW * dim
-                    sums = _product(
-                        tile, sums, weights, a.score_stride, values + 2 * dim, 2 * a.padded, terms, coming
-                    )
-                    store_rows(results + 4 * dim, sums, result_bytes)
-
-            for i in range(entry.count):
-                target, floats = (
-                    a.partials + ((query + i) * a.splits + split) * result_bytes,
-                    result_bytes // 4,
-                )
-                read_row(target, floats, results + i * result_bytes, F32, 4, floats)
+                visible = _seen(a, entry.first + i) - low * PAGE_TOKENS if i < entry.queries else 0
+                footer = results + i * result_bytes + 4 * a.padded
+                read_row(results + i * result_bytes, a.padded, 0, F32, 4, 0)
+                _soften(tile, scores + i * SCORE_ROW, length, min(visible, length), footer)
+            _mix(tile, scores, entry.pages + 8 * low, offset, length, results)
+            for i in range(entry.queries):
+                target = a.partials + ((query + i) * a.splits + split) * result_bytes
+                read_row(target, result_bytes // 4, results + i * result_bytes, F32, 4, result_bytes // 4)
 
     return kernel
 

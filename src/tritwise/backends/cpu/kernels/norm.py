@@ -1,7 +1,7 @@
-"""Layer norm and RMS norm of rows, on up to three strided axes. A unit is a row, which may be its own output.
+"""Layer norm and RMS norm of rows on up to three strided axes. A unit is a row; it may be its own output.
 
-A row is read once, into scratch. The second pass sums the deviations from the first mean as well as their
-squares, and so corrects that mean's rounding: the result holds when the mean dwarfs the spread.
+The first pass sums the deviations from a guess at the mean, and their squares. That is accurate as long
+as the guess is within the spread of the true mean, however large both are; if not, the pass is repeated.
 """
 
 from typing import NamedTuple
@@ -9,12 +9,12 @@ from typing import NamedTuple
 from numba import float32
 
 from tritwise.backends.cpu.compiler import Kernel
-from tritwise.backends.cpu.simd.floats import WIDTH, read_row, store_floats
-from tritwise.backends.cpu.simd.language import inline, prefetch, read
-from tritwise.backends.cpu.simd.vector import fma, lane_numbers, load, store, sum_of, where_less, zeros
+from tritwise.backends.cpu.simd.floats import F32, WIDTH, load_floats, read_row, store_floats
+from tritwise.backends.cpu.simd.language import get, inline, prefetch, read
+from tritwise.backends.cpu.simd.vector import Vec, fma, load, store, sum_of, zeros
 
 STEP = 2 * WIDTH  # two vectors at a time hide the latency of the sums
-SHRINK = 2.0**-70  # brings the squares of any float32 into range
+SHRINK = 2.0**-80  # brings the squares of any float32 into range
 
 
 class NormedRows(NamedTuple):
@@ -43,57 +43,75 @@ class NormedRows(NamedTuple):
 
 
 @inline
-def _moments(row: int, columns: int, mean: float, ahead: int) -> tuple[float, float]:
-    """The mean of the deviations from `mean`, and that of their squares."""
-    sums, squares = zeros(float32, 1, 1, STEP), zeros(float32, 1, 1, STEP)
-    for i in range(0, columns, STEP):
-        prefetch(ahead + 4 * i)
-        prefetch(ahead + 4 * i + 64)
-        deviation = load(float32, row + 4 * i, STEP) - mean
-        if i + STEP > columns:
-            deviation = where_less(lane_numbers(STEP), columns - i, deviation, zeros(float32, 1, 1, STEP))
+def _moments(row: int, columns: int, guess: float, out: int) -> tuple[float, float]:
+    """The mean of the deviations from `guess`, and that of their squares."""
+    sums = squares = zeros(float32, 1, 1, STEP)
+    whole = columns // STEP * STEP
+    for i in range(0, 4 * whole, 4 * STEP):
+        prefetch(out + i)
+        prefetch(out + i + 64)
+        deviation = load(float32, row + i, STEP) - guess
         sums, squares = sums + deviation, fma(deviation, deviation, squares)
-    return sum_of(sums) / columns, sum_of(squares) / columns
+    total, energy = sum_of(sums), sum_of(squares)
+    for i in range(4 * whole, 4 * columns, 4):
+        last = get(float32, row + i) - float32(guess)
+        total, energy = total + last, energy + last * last
+    return total / columns, energy / columns
+
+
+@inline
+def _normalise(a: NormedRows, x: int, out: int, scratch: int, weight: int, bias: int) -> None:
+    row, eps = x, a.eps
+    if a.kind != F32 or a.x_stride != 4:
+        row = scratch
+        read_row(row, a.columns, x, a.kind, a.x_stride, a.columns)
+    guess = float32(sum_of(load(float32, row, WIDTH)) / WIDTH if a.center and a.columns >= WIDTH else 0)
+    offset = variance = 0.0
+    for attempt in range(4):
+        offset, energy = _moments(row, a.columns, guess, out)
+        offset = offset if a.center else 0.0
+        variance = energy - offset * offset
+        if attempt == 0 and not energy < 1e30:
+            for i in range(0, a.columns, WIDTH):
+                store(scratch + 4 * i, load_floats(row + 4 * i, F32, 4, a.columns - i) * SHRINK)
+            row, eps, guess = scratch, eps * SHRINK * SHRINK, float32(0)
+        elif offset * offset > variance and attempt < 3:
+            guess = float32(guess + offset)
+        else:
+            break
+    factor = 1 / (max(variance, 0.0) + eps) ** 0.5
+    scale, shift = float32(factor), float32(-offset * factor)
+
+    def normed(values: Vec, at: int) -> Vec:
+        y = fma(values - guess, scale, shift)
+        return fma(y, load(float32, weight + at, WIDTH), load(float32, bias + at, WIDTH))
+
+    whole = a.columns // WIDTH * WIDTH if a.kind == F32 and a.out_stride == 4 else 0
+    for at in range(0, 4 * whole, 4 * WIDTH):
+        prefetch(x + a.x_inner + at)
+        store(out + at, normed(load(float32, row + at, WIDTH), at))
+    for i in range(whole, a.columns, WIDTH):
+        prefetch(x + a.x_inner + i * a.x_stride)
+        y = normed(load_floats(row + 4 * i, F32, 4, a.columns - i), 4 * i)
+        store_floats(out + i * a.out_stride, a.kind, a.out_stride, a.columns - i, y)
 
 
 def norm_rows() -> Kernel:
     def kernel(arguments: int, first: int, end: int, scratch: int) -> None:
         a = read(NormedRows, arguments)
-        padded = (a.columns + STEP - 1) // STEP * STEP
+        padded = (a.columns + WIDTH - 1) // WIDTH * WIDTH
         weight, bias = scratch + 4 * padded, scratch + 8 * padded
+        read_row(bias, padded, a.bias, a.bias_kind, a.bias_stride, a.columns if a.bias else 0)
         if a.weight:
             read_row(weight, padded, a.weight, a.weight_kind, a.weight_stride, a.columns)
-        if a.bias:
-            read_row(bias, padded, a.bias, a.bias_kind, a.bias_stride, a.columns)
+        for at in range(weight, weight if a.weight else bias, 4 * WIDTH):
+            store(at, zeros(float32, 1, 1, WIDTH) + 1.0)
         rest, inner = divmod(first, a.inner)
         outer, middle = divmod(rest, a.middle)
         for _ in range(first, end):
             x = a.x + outer * a.x_outer + middle * a.x_middle + inner * a.x_inner
             out = a.out + outer * a.out_outer + middle * a.out_middle + inner * a.out_inner
-            read_row(scratch, padded, x, a.kind, a.x_stride, a.columns)
-            eps, mean, rest_of_mean, variance = a.eps, float32(0), 0.0, 0.0
-            for attempt in range(2):
-                if a.center:
-                    sums = zeros(float32, 1, 1, STEP)
-                    for i in range(0, padded, STEP):
-                        sums += load(float32, scratch + 4 * i, STEP)
-                    mean = float32(sum_of(sums) / a.columns)
-                rest_of_mean, variance = _moments(scratch, a.columns, mean, x + a.x_inner)
-                if variance < 1e38 or attempt:
-                    break
-                for i in range(0, padded, STEP):
-                    store(scratch + 4 * i, load(float32, scratch + 4 * i, STEP) * SHRINK)
-                eps *= SHRINK * SHRINK
-            rest_of_mean = rest_of_mean if a.center else 0.0
-            factor = 1 / (max(variance - rest_of_mean * rest_of_mean, 0.0) + eps) ** 0.5
-            scale, shift = float32(factor), float32(-rest_of_mean * factor)
-            for i in range(0, a.columns, WIDTH):
-                y = fma(load(float32, scratch + 4 * i, WIDTH) - mean, scale, shift)
-                if a.weight:
-                    y *= load(float32, weight + 4 * i, WIDTH)
-                if a.bias:
-                    y += load(float32, bias + 4 * i, WIDTH)
-                store_floats(out + i * a.out_stride, a.kind, a.out_stride, a.columns - i, y)
+            _normalise(a, x, out, scratch, weight, bias)
             inner += 1
             if inner == a.inner:
                 inner, middle = 0, middle + 1
