@@ -3,18 +3,20 @@
 from collections.abc import Iterator
 from dataclasses import replace
 from functools import partial
+from unittest import SkipTest
 
 import numpy as np
 
 from tritwise.backends import get_backend
 from tritwise.backends.base import Program
 from tritwise.backends.reference.sampling import log_probability, sample
-from tritwise.checkpoints.checkpoint import RopeScaling
+from tritwise.checkpoints.checkpoint import Recurrence, RopeScaling
 from tritwise.conformance.case import Case, require, require_close
+from tritwise.errors import DeviceError
 from tritwise.models.decoder import record
-from tritwise.models.synthetic import TINY, random_checkpoint
+from tritwise.models.synthetic import TINY, TINY_HYBRID, random_checkpoint
 from tritwise.plan import Plan, Rule
-from tritwise.step import MAX_OUTPUTS, MAX_ROWS, PREVIOUS, Sampling, Segment, Step
+from tritwise.step import EMPTY, MAX_OUTPUTS, MAX_ROWS, PREVIOUS, Sampling, Segment, Step
 
 Rng = np.random.Generator
 
@@ -38,20 +40,74 @@ MODELS = {
     "ragged": lambda: record(random_checkpoint(_RAGGED, "ternary_64", head="8bit")),
 }
 
+# Three value heads to a key head, in the other order; heads of 256; a last layer that has attention.
+_TILED = replace(
+    TINY_HYBRID,
+    layers=2,
+    heads=6,
+    kv_heads=1,
+    head_dim=256,
+    rope_dims=64,
+    recurrence=Recurrence(2, 2, 6, 32, False),
+)
+_ROTATED = replace(_QWEN3, layers=1, width=1024, ffn_width=3072, heads=8)
+HYBRIDS = {
+    "hybrid": lambda: record(random_checkpoint(TINY_HYBRID, block=128)),
+    "hybrid_float": lambda: record(
+        random_checkpoint(TINY_HYBRID, rates="bf16", tied=False, block=256), "float"
+    ),
+    "hybrid_tiled": lambda: record(random_checkpoint(_TILED, "binary", rates="binary"), "float"),
+    "hybrid_dense": lambda: record(random_checkpoint(TINY_HYBRID, "bf16", block=32), "float"),
+}
+ROTATED = {
+    "rotated_512": lambda: record(random_checkpoint(_ROTATED, "ternary_64", block=512), "float"),
+    "rotated_1024": lambda: record(random_checkpoint(_ROTATED, head="f16", block=1024)),
+}
+
+
+class Skipped(SkipTest):
+    """The device does not implement an op of this case, and refuses the plan."""
+
+
+def _plan(model: str) -> Plan:
+    return (MODELS | HYBRIDS | ROTATED)[model]()
+
+
+def _compile(plan: Plan, device: str) -> Program:
+    backend = get_backend(device)
+    try:
+        backend.require(plan)
+    except DeviceError as error:
+        raise Skipped(str(error)) from None
+    return backend.compile(plan)
+
 
 class _Pair:
     """A plan on a device and on the reference, given the same steps."""
 
     def __init__(self, plan: Plan, device: str, rng: Rng) -> None:
-        self.programs = [get_backend(name).compile(plan) for name in (device, "reference")]
+        self.programs = [_compile(plan, name) for name in (device, "reference")]
         self.bound, self.rng = LOGIT_ERROR[plan.logits.x.rule], rng
 
     def reserve(self, pages: int) -> None:
         for program in self.programs:
             program.reserve(pages)
 
-    def segment(self, slot: int, start: int, count: int, pages: list[int], outputs: int = 1) -> Segment:
-        return Segment(slot, start, self.rng.integers(TINY.vocabulary, size=count).tolist(), pages, outputs)
+    def reserve_states(self, states: int) -> None:
+        for program in self.programs:
+            program.reserve_states(states)
+
+    def segment(
+        self,
+        slot: int,
+        start: int,
+        count: int,
+        pages: list[int],
+        outputs: int = 1,
+        states: tuple[int, int] = (EMPTY, 0),
+    ) -> Segment:
+        tokens = self.rng.integers(TINY.vocabulary, size=count).tolist()
+        return Segment(slot, start, tokens, pages, outputs, None, *states)
 
     def step(self, *segments: Segment) -> None:
         wanted = any(segment.outputs for segment in segments)
@@ -64,7 +120,7 @@ class _Pair:
 
 def _one_sequence(model: str, device: str, rng: Rng) -> None:
     """A prompt in two chunks, then decoding across a page's end while the cache grows."""
-    pair, pages = _Pair(MODELS[model](), device, rng), [1, 0, 4]
+    pair, pages = _Pair(_plan(model), device, rng), [1, 0, 4]
     pair.reserve(2)
     pair.step(pair.segment(0, 0, 70, pages[:2], outputs=0))
     pair.step(pair.segment(0, 70, 56, pages[:2], outputs=40))
@@ -94,8 +150,58 @@ def _long(device: str, rng: Rng) -> None:
     pair.step(pair.segment(1, MAX_ROWS + 100, 1, pages))
 
 
+def _recurrent_sequence(model: str, device: str, rng: Rng) -> None:
+    """Segments shorter than the convolution and longer than any chunk, then decoding while states grow."""
+    pair, pages, position = _Pair(_plan(model), device, rng), [1, 0, 3, 2], 0
+    pair.reserve(4)
+    for count, outputs, states in [
+        (2, 2, (EMPTY, 0)),
+        (1, 1, (0, 0)),
+        (131, 0, (0, 0)),
+        (64, 64, (0, 0)),
+        (1, 1, (0, 0)),
+        (1, 1, (0, 2)),
+        (2, 1, (2, 2)),
+        (1, 1, (2, 2)),
+    ]:
+        pair.reserve_states(states[1] + 1)
+        pair.step(pair.segment(3, position, count, pages[: -(-(position + count) // 64)], outputs, states))
+        position += count
+    pair.step(pair.segment(3, 0, 1, pages[:1], 1, (EMPTY, 2)))  # a new sequence in a used state
+
+
+def _snapshots(model: str, device: str, rng: Rng) -> None:
+    """Sequences branch from state 1, which must outlast them, in steps that mix prompts with decoding."""
+    pair = _Pair(_plan(model), device, rng)
+    segment = pair.segment
+    pair.reserve(12)
+    pair.reserve_states(11)
+    pair.step(segment(5, 0, 64, [0], 1, (EMPTY, 1)), segment(2, 0, 1, [1], 1, (EMPTY, 3)))
+    pair.step(
+        segment(2, 1, 1, [1], 1, (3, 3)),
+        segment(5, 64, 1, [0, 2], 1, (1, 0)),
+        segment(63, 64, 19, [0, 3], 19, (1, 4)),
+        segment(7, 0, 5, [4], 0, (EMPTY, 2)),
+    )
+    pair.step(
+        segment(7, 5, 1, [4], 1, (2, 2)),
+        segment(63, 83, 1, [0, 3], 1, (4, 4)),
+        segment(5, 65, 1, [0, 2], 1, (0, 0)),
+    )
+    pair.step(*(segment(slot, 64, 1, [0, slot], 1, (1, slot)) for slot in range(2, 11)))
+    pair.step(*(segment(slot, 65, 1, [0, slot], 1, (slot, slot)) for slot in range(2, 7)))
+
+
+def _recurrent_long(device: str, rng: Rng) -> None:
+    pair, pages = _Pair(_plan("hybrid_float"), device, rng), list(range(9))
+    pair.reserve(9)
+    pair.reserve_states(1)
+    pair.step(pair.segment(0, 0, MAX_ROWS, pages[:8], MAX_OUTPUTS))
+    pair.step(pair.segment(0, MAX_ROWS, 1, pages, 1, (0, 0)))
+
+
 def _program(model: str, device: str, pages: int) -> Program:
-    program = get_backend(device).compile(MODELS[model]())
+    program = _compile(_plan(model), device)
     program.reserve(pages)
     return program
 
@@ -163,3 +269,11 @@ def cases() -> Iterator[Case]:
         yield Case("model", f"{model}-sampling", partial(_sampling, model), common=model == "ternary")
     yield Case("model", "long", _long, common=False)
     yield Case("model", "look_ahead", _look_ahead)
+    for model in ROTATED:
+        yield Case("model", f"{model}-one_sequence", partial(_one_sequence, model), common=False)
+    yield Case("model", "rotated_1024-sampling", partial(_sampling, "rotated_1024"), common=False)
+    for model in HYBRIDS:
+        yield Case("model", f"{model}-one_sequence", partial(_recurrent_sequence, model), common=False)
+    for model in "hybrid_float", "hybrid_tiled":
+        yield Case("model", f"{model}-snapshots", partial(_snapshots, model), common=False)
+    yield Case("model", "hybrid_float-long", _recurrent_long, common=False)

@@ -14,11 +14,13 @@ import ml_dtypes
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
-from tritwise.checkpoints.checkpoint import Checkpoint, Config, RopeScaling, Tensor
+from tritwise.checkpoints.checkpoint import Checkpoint, Config, Recurrence, RopeScaling, Tensor
 from tritwise.coded import CodedMatrix, HostMatrix
 from tritwise.models.tensors import EMBEDDING, HEAD, Shape, required_tensors
+from tritwise.plan import Rotation
 
 LOGIT_SPREAD = 2.0
+_RATES, _TAPS = ("ssm_alpha.weight", "ssm_beta.weight"), "ssm_conv1d.weight"
 
 TINY = Config(
     family="llama",
@@ -78,6 +80,39 @@ BITNET_2B4T = Config(
     rule="int8_per_token",
     rope_theta=5e5,
     rope_dims=128,
+)
+TINY_HYBRID = replace(
+    TINY,
+    family="qwen35",
+    layers=3,
+    rope_dims=16,
+    recurrence=Recurrence(interval=2, key_heads=2, value_heads=4, head_dim=128, grouped=True),
+)
+BONSAI2_2B = Config(
+    family="qwen35",
+    layers=24,
+    width=2048,
+    ffn_width=6144,
+    heads=8,
+    kv_heads=2,
+    head_dim=256,
+    vocabulary=248320,
+    context=262144,
+    norm_eps=1e-6,
+    gate="silu",
+    rule="float",
+    rope_theta=1e7,
+    rope_dims=64,
+    recurrence=Recurrence(interval=4, key_heads=16, value_heads=16, head_dim=128, grouped=True),
+)
+BONSAI2_27B = replace(
+    BONSAI2_2B,
+    layers=64,
+    width=5120,
+    ffn_width=17408,
+    heads=24,
+    kv_heads=4,
+    recurrence=Recurrence(interval=4, key_heads=16, value_heads=48, head_dim=128, grouped=True),
 )
 
 
@@ -139,19 +174,32 @@ CODINGS: dict[str, _Codes | _Floats] = {
 
 
 def random_checkpoint(
-    config: Config, coding: str = "ternary", *, head: str | None = None, tied: bool = True, seed: int = 0
+    config: Config,
+    coding: str = "ternary",
+    *,
+    head: str | None = None,
+    rates: str = "f32",
+    tied: bool = True,
+    block: int | None = None,
+    seed: int = 0,
 ) -> Checkpoint:
-    """`coding` names the projections' entry in CODINGS, and `head` that of the embedding and the head."""
+    """`coding` names the projections' entry in CODINGS, `head` that of the embedding and the head, and
+    `rates` that of DeltaNet's two small projections. With `block`, all but those two are rotated.
+    """
     shapes = dict(required_tensors(config))
     if not tied:
         shapes[HEAD] = shapes[EMBEDDING]
 
     def tensor(index: int, name: str, shape: Shape) -> Tensor:
         outer = name in (EMBEDDING, HEAD)
-        kind = "f32" if len(shape) == 1 else (head or coding) if outer else coding
+        kind = (head or coding) if outer else rates if name.endswith(_RATES) else coding
+        if len(shape) == 1 or name.endswith(_TAPS):
+            kind = "f32"
 
         def read() -> HostMatrix:
             rng = np.random.Generator(np.random.SFC64([seed, index]))
+            if name.endswith("ssm_a"):  # some heads forget within a token, and others remember thousands
+                return -np.exp(rng.permutation(np.linspace(-7, 2, shape[0]))).astype(np.float32)
             if len(shape) == 1:
                 return rng.uniform(0.75, 1.25, shape).astype(np.float32)
             return CODINGS[kind].draw(rng, shape, (LOGIT_SPREAD if outer else 1) / sqrt(shape[1]))
@@ -159,7 +207,16 @@ def random_checkpoint(
         return Tensor(shape, kind, CODINGS[kind].nbytes(shape), read)
 
     tensors = {name: tensor(index, name, shape) for index, (name, shape) in enumerate(shapes.items())}
-    return Checkpoint(Path("random"), config, tensors)
+    return Checkpoint(Path("random"), config, tensors, rotations=_rotations(shapes, block) if block else {})
+
+
+def _rotations(shapes: dict[str, Shape], block: int) -> dict[str, Rotation]:
+    widths = {name: s[1] for name, s in shapes.items() if len(s) == 2 and not name.endswith((*_RATES, _TAPS))}
+    by_width = {
+        width: Rotation(np.random.default_rng(width).choice(np.array([-1, 1], np.float32), width), block)
+        for width in set(widths.values())
+    }
+    return {name: by_width[width] for name, width in widths.items()}
 
 
 # Released models. Pass `coding="binary"` for the 1-bit Bonsai of the same shape.
@@ -167,7 +224,10 @@ SHAPES: dict[str, Callable[..., Checkpoint]] = {
     "bonsai-1.7b": partial(random_checkpoint, BONSAI_1_7B),
     "bonsai-8b": partial(random_checkpoint, BONSAI_8B, tied=False),
     "bitnet-2b4t": partial(random_checkpoint, BITNET_2B4T, coding="ternary_tensor", head="f16"),
+    "bonsai2-2b": partial(random_checkpoint, BONSAI2_2B, block=512),
+    "bonsai2-27b": partial(random_checkpoint, BONSAI2_27B, rates="bf16", tied=False, block=1024),
     "tiny": partial(random_checkpoint, TINY),
+    "tiny-hybrid": partial(random_checkpoint, TINY_HYBRID, block=128),
 }
 
 
