@@ -213,7 +213,7 @@ def test_rope_settings(qwen, path):
 @pytest.mark.parametrize(
     ("key", "value"),
     [
-        ("prism.hadamard.version", 1),
+        ("prism.hadamard.version", 3),
         ("qwen3.logit_scale", 4.0),
         ("qwen3.embedding_scale", 12.0),
         ("qwen3.expert_count", 8),

@@ -163,7 +163,7 @@ def test_older_spelling_of_rope_and_a_byte_order_mark(qwen, tmp_path):
 @pytest.mark.parametrize(
     ("change", "word"),
     [
-        ({"model_type": "qwen3_5"}, "qwen3_5"),
+        ({"model_type": "qwen3_5_moe"}, "qwen3_5_moe"),
         ({"model_type": None}, "model_type"),
         ({"architectures": ["MiniCPMForCausalLM"]}, "MiniCPM"),
         ({"attention_bias": True}, "attention_bias"),

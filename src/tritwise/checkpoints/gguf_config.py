@@ -1,17 +1,26 @@
 """A GGUF file's `<architecture>.*` keys as a `Config`. Keys that are not understood are refused."""
 
-from collections.abc import Mapping
+import re
+from collections.abc import Callable, Mapping
 from typing import Any
 
-from tritwise.checkpoints.checkpoint import Config, RopeScaling
+from tritwise.checkpoints import hadamard
+from tritwise.checkpoints.checkpoint import Config, Recurrence, RopeScaling
 from tritwise.checkpoints.problems import Problem, brief
-from tritwise.checkpoints.settings import Settings, checked, unknown_setting, yarn_magnitude
+from tritwise.checkpoints.settings import (
+    Settings,
+    attention_interval,
+    checked,
+    unknown_setting,
+    yarn_magnitude,
+)
 from tritwise.checkpoints.stored import Stored
-from tritwise.plan import Gate, Rule
+from tritwise.plan import CONVOLUTION_TAPS, Gate, Rule
 
 FAMILIES = {
     "llama": "llama",
     "qwen3": "qwen3",
+    "qwen35": "qwen35",
     "bitnet": "bitnet",
     "bitnet-25": "bitnet",
     "bitnet-b1.58": "bitnet",
@@ -22,6 +31,7 @@ BITNET_GATES: dict[int, Gate] = {128256: "relu2", 32002: "silu"}  # 2B4T and 1bi
 BITNET_FORMATS = ("i2_s", "iq2_bn")
 TERNARY_FORMATS = ("tq1_0", "tq2_0", "q2_0", "pq2_0", "ptq1_0")
 BITNET_TOKENIZERS = ("falcon_e", "falcon3")
+LAYER = re.compile(r"blk\.([0-9]{1,9})\.")
 
 
 def architecture(metadata: Mapping[str, Any]) -> str:
@@ -29,9 +39,25 @@ def architecture(metadata: Mapping[str, Any]) -> str:
     if not isinstance(name, str) or name not in FAMILIES:
         raise Problem(f"its architecture is {brief(name)}, but tritwise runs only {', '.join(FAMILIES)}")
     for key in metadata:
-        if key.startswith("prism."):
+        if key.startswith("prism.") and not key.startswith(hadamard.PREFIX):
             raise unknown_setting(key)
     return name
+
+
+def draft_test(metadata: Mapping[str, Any]) -> Callable[[str], bool]:
+    """Tells by its name whether a tensor belongs to a draft block, which only speculative decoding uses."""
+    keys = Settings(metadata)
+    if architecture(metadata) != "qwen35":
+        return lambda name: False
+    drafts = range(_layers(keys, "qwen35."), keys.size("qwen35.block_count"))
+    return lambda name: (layer := LAYER.match(name)) is not None and int(layer[1]) in drafts
+
+
+def _layers(keys: Settings, prefix: str = "") -> int:
+    blocks, drafts = keys.size(prefix + "block_count"), keys.get(prefix + "nextn_predict_layers", 0)
+    if type(drafts) is not int or not 0 <= drafts < blocks:
+        raise keys.wrong(prefix + "nextn_predict_layers", f"must be a whole number below {blocks}")
+    return blocks - drafts
 
 
 def read_config(metadata: Mapping[str, Any], tensors: Mapping[str, Stored]) -> Config:
@@ -42,13 +68,16 @@ def read_config(metadata: Mapping[str, Any], tensors: Mapping[str, Stored]) -> C
         values |= {key.removeprefix(prefix): metadata[key] for key in metadata if key.startswith(prefix)}
     keys = Settings(values, prefix)
 
-    embedding, queries = (_matrix(tensors, part) for part in ("token_embd.weight", "blk.0.attn_q.weight"))
+    hybrid = name == "qwen35"
+    layers = _layers(keys) if hybrid else keys.size("block_count")
+    embedding = _matrix(tensors, "token_embd.weight")
+    first = _matrix(tensors, "blk.0.ffn_up.weight" if hybrid else "blk.0.attn_q.weight")
     heads, context = keys.size("attention.head_count"), keys.size("context_length")
-    head_dim = keys.size("attention.key_length", max(1, queries.shape[0] // heads))
+    head_dim = keys.size("attention.key_length", None if hybrid else max(1, first.shape[0] // heads))
     vocabulary = keys.size("vocab_size", embedding.shape[0])
     config = Config(
         family=FAMILIES[name],
-        layers=keys.size("block_count"),
+        layers=layers,
         width=keys.size("embedding_length"),
         ffn_width=keys.size("feed_forward_length"),
         heads=heads,
@@ -58,10 +87,11 @@ def read_config(metadata: Mapping[str, Any], tensors: Mapping[str, Stored]) -> C
         context=context,
         norm_eps=keys.number("attention.layer_norm_rms_epsilon"),
         gate=keys.gate("hidden_activation", _gate(name, vocabulary)),
-        rule=_rule(FAMILIES[name], queries.format, metadata.get("tokenizer.ggml.pre")),
+        rule=_rule(FAMILIES[name], first.format, metadata.get("tokenizer.ggml.pre")),
         rope_theta=keys.number("rope.freq_base", 10000.0),
         rope_dims=keys.size("rope.dimension_count", head_dim),
         rope_scaling=_rope_scaling(keys, context),
+        recurrence=_recurrence(keys, layers) if hybrid else None,
     )
     keys.one_of("attention.value_length", head_dim)
     keys.one_of("attention.causal", True)
@@ -69,6 +99,19 @@ def read_config(metadata: Mapping[str, Any], tensors: Mapping[str, Stored]) -> C
         keys.one_of(key, 0)
     keys.refuse_others("rope.scaling.finetuned")
     return checked(config)
+
+
+def _recurrence(keys: Settings, layers: int) -> Recurrence:
+    interval: int | None = keys.size("full_attention_interval", 4)
+    if "attention.recurrent_layers" in keys:
+        interval = attention_interval(keys.integers("attention.recurrent_layers")[:layers].tolist(), layers)
+    if interval is None:
+        raise keys.wrong("attention.recurrent_layers", "attention must come at regular intervals")
+    key_heads, value_heads, size = map(keys.size, ("ssm.group_count", "ssm.time_step_rank", "ssm.state_size"))
+    keys.one_of("ssm.conv_kernel", CONVOLUTION_TAPS)
+    keys.one_of("ssm.inner_size", value_heads * size)
+    keys.get("rope.dimension_sections", 0)  # for text, every axis has the same position
+    return Recurrence(interval, key_heads, value_heads, size, grouped=False)
 
 
 def _matrix(tensors: Mapping[str, Stored], name: str) -> Stored:

@@ -1,7 +1,7 @@
 """Which format each tensor of a GGUF model is in, and where it lies, across all parts of a split file."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from math import prod
 from pathlib import Path
 
@@ -52,11 +52,15 @@ def read_headers(path: Path) -> list[Header]:
     return headers
 
 
-def stored_tensors(headers: Sequence[Header]) -> dict[str, Stored]:
+def stored_tensors(
+    headers: Sequence[Header], left_out: Callable[[str], bool] = lambda name: False
+) -> dict[str, Stored]:
     contested = _contested_format(headers)
     tensors = {}
     for header in headers:
         for entry in header.entries:
+            if left_out(entry.name):
+                continue
             if entry.name in tensors:
                 raise Problem(f"it has the tensor {brief(entry.name)} twice, so it is damaged")
             with blaming(header.file.path):

@@ -6,7 +6,9 @@ from pathlib import Path
 import numpy as np
 
 from tritwise import formats
+from tritwise.checkpoints import hybrid
 from tritwise.checkpoints.checkpoint import Checkpoint, Tensor
+from tritwise.checkpoints.hadamard import Rotations
 from tritwise.checkpoints.hf_config import Description, describe
 from tritwise.checkpoints.problems import Problem, blaming, brief
 from tritwise.checkpoints.safetensors_files import INDEX, read_tensors, shard_names
@@ -14,6 +16,7 @@ from tritwise.checkpoints.stored import FLOATS, Stored, low_bit_sample, plain, s
 from tritwise.quantizer import ternarize_master
 
 CONFIG = "config.json"
+ROTATION_MANIFESTS = "hadamard*.json"
 EMBEDDING, HEAD = "model.embed_tokens", "lm_head"
 MODULES = {EMBEDDING: "token_embd", "model.norm": "output_norm", HEAD: "output"}
 LAYER_MODULES = {
@@ -33,6 +36,18 @@ LAYER_MODULES = {
     "mlp.ffn_layernorm": "ffn_sub_norm",
     "mlp.down_proj": "ffn_down",
 }
+HYBRID_LAYER_TENSORS = {
+    "post_attention_layernorm": "post_attention_norm.weight",
+    "linear_attn.in_proj_qkv": "attn_qkv.weight",
+    "linear_attn.in_proj_z": "attn_gate.weight",
+    "linear_attn.in_proj_a": "ssm_alpha.weight",
+    "linear_attn.in_proj_b": "ssm_beta.weight",
+    "linear_attn.conv1d": "ssm_conv1d.weight",
+    "linear_attn.A_log": "ssm_a",
+    "linear_attn.dt_bias": "ssm_dt.bias",
+    "linear_attn.norm": "ssm_norm.weight",
+    "linear_attn.out_proj": "ssm_out.weight",
+}
 LAYER = re.compile(r"model\.layers\.(\d+)\.(.+)")
 MASTER = "master weights"
 
@@ -46,26 +61,44 @@ def open_safetensors(path: Path, master_weights: bool = False) -> Checkpoint:
         if not (folder / CONFIG).exists():
             raise Problem(f"it has no {CONFIG}, which says what model {path.name} holds")
         description = describe(folder / CONFIG, master_weights)
-        tensors = _tensors(stored, description)
-    notes = []
+        if not description.rotation_blocks and (manifest := next(folder.glob(ROTATION_MANIFESTS), None)):
+            raise Problem(
+                f"{manifest.name} says that its weights are rotated, which tritwise reads only from GGUF "
+                "files and MLX packs. Use one of those"
+            )
+        notes, rotations = [], Rotations()
+        if description.config.recurrence:
+            text = hybrid.text_tensors(stored)
+            if len(text) < len(stored):
+                notes.append("The tensors for vision and for speculative decoding are left out.")
+            tensors = _tensors(text, description, rotations)
+            hybrid.fold_parameters(tensors, hybrid.gains_are_offsets(stored))
+        else:
+            tensors = _tensors(stored, description, rotations)
     if any(tensor.format.endswith(f"({MASTER})") for tensor in tensors.values()):
         notes.append("Master weights are made ternary by each tensor's mean magnitude, as in training.")
-    return Checkpoint(folder, description.config, tensors, folder=folder, notes=tuple(notes))
+    return Checkpoint(folder, description.config, tensors, {}, folder, tuple(notes), rotations.by_name)
 
 
-def _tensors(stored: dict[str, Stored], description: Description) -> dict[str, Tensor]:
+def _tensors(stored: dict[str, Stored], description: Description, rotations: Rotations) -> dict[str, Tensor]:
     modules: dict[str, dict[str, Stored]] = {}
     for name, tensor in stored.items():
         if not name.endswith("rotary_emb.inv_freq"):  # a cache, which transformers too computes afresh
             module, _, part = name.rpartition(".")
             modules.setdefault(module, {})[part] = tensor
+    for module in sorted(description.rotation_blocks.keys() - modules.keys()):
+        raise Problem(f"{CONFIG} lists the module {brief(module)}, which has no tensors")
     _settle_head(modules, description)
 
     tensors = {}
     for module, parts in modules.items():
-        renamed = _gguf_name(module)
+        renamed = _gguf_name(module, description.config.recurrence is not None)
         if renamed is not None and renamed not in tensors and "weight" in parts:
             tensors[renamed] = _take_tensor(module, parts, description)
+            if block := description.rotation_blocks.get(module):
+                rotations.add(
+                    renamed, tensors[renamed].shape, block, _companion(module, parts, "signs").floats()
+                )
         for tensor in parts.values():
             raise Problem(
                 f"it has the tensor {brief(tensor.name)}, which tritwise's {description.config.family} model "
@@ -82,13 +115,19 @@ def _settle_head(modules: dict[str, dict[str, Stored]], description: Description
     if description.bitnet and description.bitnet.online and description.bitnet.converts(HEAD):
         modules.setdefault(HEAD, dict(embedding))
     elif (
-        head and head.keys() == embedding.keys() and all(head[part].equals(embedding[part]) for part in head)
+        head
+        and head.keys() == embedding.keys()
+        and description.rotation_blocks.get(HEAD) == description.rotation_blocks.get(EMBEDDING)
+        and all(head[part].equals(embedding[part]) for part in head)
     ):
         del modules[HEAD]
 
 
-def _gguf_name(module: str) -> str | None:
-    if (layer := LAYER.fullmatch(module)) and layer[2] in LAYER_MODULES:
+def _gguf_name(module: str, recurrent: bool = False) -> str | None:
+    layer = LAYER.fullmatch(module)
+    if layer and recurrent and layer[2] in HYBRID_LAYER_TENSORS:
+        return f"blk.{layer[1]}.{HYBRID_LAYER_TENSORS[layer[2]]}"
+    if layer and layer[2] in LAYER_MODULES:
         return f"blk.{layer[1]}.{LAYER_MODULES[layer[2]]}.weight"
     return f"{MODULES[module]}.weight" if module in MODULES else None
 
@@ -100,7 +139,7 @@ def _take_tensor(module: str, parts: dict[str, Stored], description: Description
         return plain(weight)
     if weight.format == "u32":
         scales, biases = (_companion(module, parts, part) for part in ("scales", "biases"))
-        return _mlx(weight, scales, biases, *description.mlx_layout(module))
+        return _mlx(weight, scales, biases, *description.mlx_layout(weight.name.removesuffix(".weight")))
     if bitnet is None:
         return plain(weight)
     if weight.format == "u8" or "weight_scale" in parts:

@@ -20,8 +20,9 @@ from tritwise.checkpoints.safetensors_files import INDEX, shard_names
 from tritwise.errors import ModelError
 
 SHORT_NAMES = {
-    **{f"bonsai-{size}b": f"prism-ml/Bonsai-{size}B-gguf" for size in (1.7, 4, 8)},
-    **{f"ternary-bonsai-{size}b": f"prism-ml/Ternary-Bonsai-{size}B-gguf" for size in (1.7, 4, 8)},
+    **{f"bonsai2-{size}b": f"prism-ml/Ternary-Bonsai-2-{size}B-gguf" for size in (2, 4, 9, 27)},
+    **{f"bonsai-{size}b": f"prism-ml/Bonsai-{size}B-gguf" for size in (1.7, 4, 8, 27)},
+    **{f"ternary-bonsai-{size}b": f"prism-ml/Ternary-Bonsai-{size}B-gguf" for size in (1.7, 4, 8, 27)},
     "bitnet-2b4t": "microsoft/bitnet-b1.58-2B-4T-gguf",
     **{f"falcon-e-{size}b": f"tiiuae/Falcon-E-{size}B-Instruct" for size in (1, 3)},
     **{f"falcon3-{size}b": f"tiiuae/Falcon3-{size}B-Instruct-1.58bit" for size in (1, 3, 7, 10)},
@@ -34,6 +35,7 @@ COMPANIONS = (
     "tokenizer_config.json",
     "special_tokens_map.json",
     "chat_template.jinja",
+    "hadamard_packing.json",  # marks float weights as rotated, so that they are refused
 )
 NAME = re.compile(
     r"(?P<repo>\w[\w.-]*(?:/\w[\w.-]*)?)(?:@(?P<revision>\w[\w./-]*))?(?::(?P<wanted>.+))?", re.ASCII

@@ -6,9 +6,11 @@ from math import log
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from tritwise.checkpoints.checkpoint import Config
 from tritwise.checkpoints.problems import Problem, blaming, brief, first_bytes
-from tritwise.plan import Gate
+from tritwise.plan import DELTA_HEAD_DIMS, Gate
 
 MAX_SIZE = 2**31 - 1
 MAX_NUMBER = 1e30
@@ -56,6 +58,17 @@ class Settings:
             raise self.wrong(key, f"tritwise supports only {', '.join(map(repr, allowed))}")
         return value
 
+    def required(self, key: str, *allowed: Any) -> Any:
+        """`one_of`, without a default."""
+        self.get(key)
+        return self.one_of(key, *allowed)
+
+    def integers(self, key: str) -> np.ndarray:
+        value = self.get(key)
+        if not isinstance(value, np.ndarray) or value.ndim != 1 or value.dtype.kind not in "biu":
+            raise self.wrong(key, "must be an array of whole numbers")
+        return value
+
     def names(self, key: str) -> list[str]:
         value = self.get(key, [])
         if not isinstance(value, list) or not all(isinstance(item, str) for item in value):
@@ -100,6 +113,13 @@ def yarn_magnitude(factor: float, strength: float = 1.0) -> float:
     return 1 + 0.1 * strength * log(max(factor, 1))
 
 
+def attention_interval(recurrent: list[bool], layers: int) -> int | None:
+    """The interval that gives these kinds of layers, if there is one."""
+    interval = [*recurrent, False].index(False) + 1
+    regular = all(kind == bool((layer + 1) % interval) for layer, kind in enumerate(recurrent))
+    return interval if regular and len(recurrent) == layers else None
+
+
 def checked(config: Config) -> Config:
     if config.heads % config.kv_heads:
         raise Problem(f"its {config.heads} heads cannot share {config.kv_heads} key and value heads evenly")
@@ -110,4 +130,12 @@ def checked(config: Config) -> Config:
         )
     if config.rope_theta <= 1:
         raise Problem(f"the RoPE base is {config.rope_theta}, but must be above 1")
+    if (sizes := config.recurrence) and sizes.value_heads % sizes.key_heads:
+        raise Problem(
+            f"its {sizes.value_heads} DeltaNet value heads cannot share {sizes.key_heads} key heads"
+        )
+    if sizes and sizes.head_dim not in DELTA_HEAD_DIMS:
+        raise Problem(
+            f"its DeltaNet heads have size {sizes.head_dim}, but must have one of {DELTA_HEAD_DIMS}"
+        )
     return config
