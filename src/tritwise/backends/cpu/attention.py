@@ -78,7 +78,7 @@ class Cache:
 
         tilings = []
         for group, entries in self._tiles.items():
-            width = min((n for n in TILES.attention if n >= longest * group), default=max(TILES.attention))
+            width = _tile_width(longest * group)
             tiles = [
                 (query, min(width, end * group - query), address_of(table))
                 for first, end, table in spans
@@ -87,6 +87,10 @@ class Cache:
             entries[: len(tiles)] = tiles
             tilings.append((group, Tiling(width, len(tiles), pages)))
         return tuple(tilings)
+
+    def sample_tilings(self, rows: int) -> tuple[tuple[int, Tiling], ...]:
+        """Like `begin`'s, for a job that is not meant to run."""
+        return tuple((group, Tiling(_tile_width(rows * group), 1, 1)) for group in self._tiles)
 
     def add_stages(self, job: Job, op: Attention, qkv: Rows, out: Rows, rows: int, tiling: Tiling) -> None:
         group, padded, units = op.heads // op.kv_heads, _padded(op), tiling.tiles * op.kv_heads
@@ -110,6 +114,10 @@ class Cache:
             compiled(kernels.attend, tile), heads, units * splits, tiling.queries * tokens * padded, scratch
         )
         job.add(compiled(kernels.merge_heads), heads, rows * op.heads, 8 * splits * padded, 4 * splits)
+
+
+def _tile_width(queries: int) -> int:
+    return min((width for width in TILES.attention if width >= queries), default=max(TILES.attention))
 
 
 def _padded(op: Attention) -> int:

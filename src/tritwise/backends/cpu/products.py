@@ -14,7 +14,7 @@ from tritwise.backends.cpu.panels import Layout
 from tritwise.backends.cpu.simd.floats import BF16, F32, KINDS
 from tritwise.backends.cpu.simd.isa import ISA, LANES
 from tritwise.backends.cpu.simd.tile import PANEL, RUN, Tile
-from tritwise.backends.cpu.tiles import TILES
+from tritwise.backends.cpu.tiles import MULTIPLIES_TRITS, TILES
 from tritwise.plan import Gate, Rule
 
 RULES = {"float": prepare.LIMBS, "int8": prepare.PER_RUN, "int8_per_token": prepare.PER_TOKEN}
@@ -72,16 +72,19 @@ def add_packed(job: Job, x: Input, w: int, layout: Layout, rule: Rule, out: Outp
         count = min(batch, x.count - first)
         # A tile of look-ups costs the same however few of its tokens are used.
         looked_up = (
-            min(count, (count + tile_rows // 2 - 1) // tile_rows * tile_rows) if _tabulates(layout) else 0
+            min(count, (count + tile_rows // 2 - 1) // tile_rows * tile_rows)
+            if _tabulates(layout, rule)
+            else 0
         )
         for add, start, rows in (_add_tables, 0, looked_up), (_add_dots, looked_up, count - looked_up):
             if rows:
                 add(job, x.part(first + start, rows), w, layout, rule, out.below(first + start))
 
 
-def _tabulates(layout: Layout) -> bool:
+def _tabulates(layout: Layout, rule: Rule) -> bool:
     shape = layout.block >= 2 * tables.PASS and layout.rows >= MIN_TABLE_ROWS
-    return layout.signs and layout.bits in TILES.tables and shape and layout.columns <= MAX_TABLE_COLUMNS
+    slower = MULTIPLIES_TRITS and layout.bits == 2 and rule != "float"
+    return layout.signs and not slower and shape and layout.columns <= MAX_TABLE_COLUMNS
 
 
 def _source(job: Job, x: Input, layout: Layout, rule: Rule, rows: int, nbytes: int) -> prepare.Source:
@@ -126,6 +129,7 @@ def _tile(layout: Layout, rule: Rule, count: int, spread_bytes: int) -> Tile:
         and not shuffled
         and panels * spread_bytes <= MAX_SPREAD_BYTES
     ):
+        panels = max(1, panels // 2) if multiplied else panels  # multipliers need a second set of sums
         return Tile(layout.bits, layout.block, multiplied, wide, panels, unpacked=True)
     if rule == "float":
         tokens = prepare.LIMB_COUNT

@@ -23,6 +23,7 @@ from tritwise.step import MAX_OUTPUTS, PREVIOUS, Result, Step
 
 TOKENS, OUTPUTS, RESULT = map(operand, range(3))
 MAX_JOBS = 64
+REAL_MODEL_BYTES = 32 << 20
 Tilings = tuple[tuple[int, Tiling], ...]
 
 
@@ -46,6 +47,13 @@ class CpuProgram(Program):
         self._jobs: dict[tuple, Job] = {}
         self._sampled: dict[int, int] = {}
         self._shortlist: shortlist.Shortlist | None = None
+        if sum(matrix.nbytes for matrix in self._weights.values()) > REAL_MODEL_BYTES:
+            self._compile_all()
+
+    def _compile_all(self) -> None:
+        """Meet every kernel that a step may need now, so that no later reply stalls for one."""
+        for rows in 1, 2, 3, 4, MAX_OUTPUTS:
+            self._build(rows, rows, self._cache.sample_tilings(rows), False, 1)
 
     def reserve(self, pages: int) -> None:
         self._cache.reserve(pages)

@@ -10,7 +10,6 @@ class Tiles(NamedTuple):
     unpacked: tuple[int, int]  # packed weights, for many tokens: tokens and panels
     dense: dict[int, int]  # rows of weights for each count of tokens
     attention: dict[int, int]  # vectors of keys or values for each count of queries
-    tables: tuple[int, ...] = (1, 2)  # widths of codes for which look-ups beat dot products, for many tokens
 
 
 # By lanes and registers. The first was tuned on Sapphire Rapids and the second on Zen 3; the others
@@ -21,7 +20,9 @@ TILES = {
     (4, 32): Tiles({1: 2, 2: 2, 3: 1, 4: 1}, (6, 1), {1: 8, 2: 6, 4: 4}, {2: 8, 4: 4, 6: 4}),
     (4, 16): Tiles({1: 1, 2: 1, 3: 1, 4: 1}, (3, 1), {1: 4, 2: 4, 4: 2}, {2: 4, 4: 2, 6: 2}),
 }[ISA.lanes, ISA.registers]
-if ISA.dot in ("vpdpbusd", "sdot"):
-    TILES = TILES._replace(tables=())
+
+# With a byte dot product and 32 registers, multiplying trits by int8 beats looking the sums up. In every
+# other case of many tokens, the look-ups win.
+MULTIPLIES_TRITS = ISA.dot in ("vpdpbusd", "sdot") and ISA.registers == 32
 
 MAX_PANELS = max(TILES.streaming.values())  # matrices are padded to whole tiles

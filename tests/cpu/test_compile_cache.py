@@ -1,0 +1,35 @@
+import os
+import subprocess
+import sys
+
+CODE = """
+import logging, numpy as np, tritwise as tw
+logging.basicConfig(level=logging.INFO)
+assert np.allclose(tw.rms_norm(np.full(40, 3, np.float32)), 1)
+"""
+
+
+def start(cache):
+    environment = os.environ | {"TRITWISE_CACHE_DIR": str(cache)}
+    return subprocess.Popen([sys.executable, "-c", CODE], env=environment, stderr=subprocess.PIPE, text=True)
+
+
+def compilations(process):
+    messages = process.communicate()[1]
+    assert process.returncode == 0, messages
+    return messages.count("Compiled")
+
+
+def test_first_runs_share_one_cache_and_damage_is_repaired(tmp_path):
+    cache = tmp_path / "a caché"
+    assert sum(map(compilations, [start(cache), start(cache)])) >= 2
+    assert compilations(start(cache)) == 0
+    for file in cache.rglob("*.nbc"):
+        file.write_bytes(file.read_bytes()[:1000])
+    assert compilations(start(cache)) == 2
+    assert compilations(start(cache)) == 0
+
+
+def test_runs_without_any_cache(tmp_path):
+    (tmp_path / "file").touch()
+    assert compilations(start(tmp_path / "file" / "cache")) == 2
