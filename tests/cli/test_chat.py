@@ -28,7 +28,7 @@ def test_ctrl_c_stops_the_reply_and_keeps_the_chat():
 
         say("My cat is called Zorblax. \\")
         chat.sendline("Write a very long story about the sea.")
-        chat.expect(r"sea\.\s+(\S+ ){8}")
+        chat.expect(r"(\w+[,.]? ){12}")  # longer than the echo, or a line about a compiled kernel
         chat.sendintr()
         chat.expect_exact("> ")
         assert len(chat.before.split()) < 50 and "Traceback" not in chat.before

@@ -96,6 +96,7 @@ def test_the_form_of_the_reply_follows_the_prompt():
 )
 def test_a_template_that_misbehaves_is_an_error(source, monkeypatch):
     monkeypatch.setattr(sandbox, "MAX_STEPS", 10_000)
+    monkeypatch.setattr(sandbox, "MAX_LENGTH", 100_000)
     with pytest.raises(ModelError, match="chat template failed"):
         ChatTemplate(byte_tokenizer(source)).render(HI)
 

@@ -51,7 +51,7 @@ def bench_model(
     if as_json:
         print(json.dumps(result))
         return
-    print(f"{checkpoint.path.name} on {backend.describe()}; logits: {logits}; median of {repeats}")
+    print(f"{checkpoint.name} on {backend.describe()}; logits: {logits}; median of {repeats}")
     for test, count in ("prompt", prompt), ("decode", tokens):
         if rates := result[f"{test}_samples"]:
             name = f"{test} {count}" + (f" after {depth}" if depth else "")

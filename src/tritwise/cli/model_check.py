@@ -5,6 +5,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from tritwise.backends import get_backend
+from tritwise.cli.output import print_aside
 from tritwise.runtime import Model, load
 from tritwise.runtime.options import Options
 from tritwise.runtime.request import Request
@@ -24,7 +25,7 @@ TEXT = (
 
 def check_model(model: str, device: str = "auto") -> bool:
     loaded = load(model, device)
-    print(f"{loaded.checkpoint.path.name} on {get_backend(device).describe()}")
+    print(f"{loaded.checkpoint.name} on {get_backend(device).describe()}")
     passed = True
     for name, value, limit in _checks(loaded):
         passed &= (holds := bool(value <= limit))
@@ -52,6 +53,7 @@ def _checks(model: Model) -> Iterator[tuple[str, float, float]]:
     yield "KL divergence of whole prompts from decoding", divergence(decoded, np.stack(prompted)), limit
     yield "greedy token's distance below the top logit", regret, 0.1
 
+    print_aside("Running the model in NumPy, which takes about a minute for each billion weights.")
     expected = Model(model.checkpoint, "reference").logits(tokens[:count])
     decoded = np.stack([stepped[position] for position in range(count)])
     yield "KL divergence of decoding from NumPy", divergence(expected, decoded), limit

@@ -73,7 +73,7 @@ def optional_tensors(config: Config) -> dict[str, Shape]:
 
 def check_tensors(checkpoint: Checkpoint) -> None:
     """A tensor that the forward pass left out would give fluent nonsense, so it is refused."""
-    family, file = checkpoint.config.family, checkpoint.path.name
+    family, file = checkpoint.config.family, checkpoint.name
     shapes = optional_tensors(checkpoint.config)
     for name, shape in required_tensors(checkpoint.config):
         if name not in checkpoint.tensors:

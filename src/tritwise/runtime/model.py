@@ -85,7 +85,7 @@ class Model:
         self.engine = Engine(backend.compile(plan), plan)
 
     def __repr__(self) -> str:
-        return f"<Model {self.checkpoint.path.name!r}, {self.config.family}, on {self.device}>"
+        return f"<Model {self.checkpoint.name!r}, {self.config.family}, on {self.device}>"
 
     @cached_property
     def tokenizer(self) -> Tokenizer:
@@ -95,7 +95,7 @@ class Model:
     def template(self) -> ChatTemplate:
         if not self.tokenizer.template:
             raise ModelError(
-                f"{self.checkpoint.path.name} has no chat template, so it is probably a base model. "
+                f"{self.checkpoint.name} has no chat template, so it is probably a base model. "
                 "Use generate, or `tritwise run`, to continue text."
             )
         return ChatTemplate(self.tokenizer)
@@ -214,6 +214,6 @@ def _check_memory(checkpoint: Checkpoint, plan: Plan, backend: Backend) -> None:
     needed += PAGE_TOKENS * plan.cache_bytes_per_token
     if needed > (free := backend.free_memory()):
         raise DeviceError(
-            f"{checkpoint.path.name} needs {needed / 1e9:.2f} GB, but {backend.name} has "
+            f"{checkpoint.name} needs {needed / 1e9:.2f} GB, but {backend.name} has "
             f"{free / 1e9:.2f} GB free. Choose a smaller model or another device."
         )

@@ -59,6 +59,8 @@ _RULES: dict[str, tuple[Any, Callable[[Any], bool], str]] = {
 }
 
 _BONSAI = Options(temperature=0.5, top_k=20, top_p=0.85)
+_BONSAI_27B = Options(temperature=0.7, top_k=20, top_p=0.95)
+_BONSAI_2 = Options(temperature=1.0, top_k=20, top_p=0.95)
 _BITNET_2B4T = Options(temperature=0.6, top_k=50, top_p=0.9)
 _LLAMA_CPP = Options(temperature=0.8, top_k=40, top_p=0.95, min_p=0.05)
 _TRANSFORMERS = Options(temperature=1.0, top_k=50)  # what generation_config.json leaves unsaid
@@ -71,15 +73,17 @@ def is_bonsai(checkpoint: Checkpoint) -> bool:
     return checkpoint.config.family == "qwen3" and checkpoint.config.vocabulary == 151669
 
 
+def _makers_options(checkpoint: Checkpoint) -> Options:
+    if is_bonsai(checkpoint):
+        return _BONSAI
+    if checkpoint.config.family == "qwen35":
+        return _BONSAI_2 if checkpoint.rotations else _BONSAI_27B
+    return _BITNET_2B4T if checkpoint.config.gate == "relu2" else _LLAMA_CPP
+
+
 def recommended_options(checkpoint: Checkpoint) -> Options:
     """What the model's files ask for; failing that its makers' advice; failing that llama.cpp's defaults."""
-    base = (
-        _BONSAI
-        if is_bonsai(checkpoint)
-        else _BITNET_2B4T
-        if checkpoint.config.gate == "relu2"
-        else _LLAMA_CPP
-    )
+    base = _makers_options(checkpoint)
     stated = {name: checkpoint.metadata.get(f"general.sampling.{key}") for name, key in _GGUF_KEYS.items()}
     if checkpoint.folder:
         settings = read_json(checkpoint.folder / "generation_config.json")
@@ -92,4 +96,4 @@ def recommended_options(checkpoint: Checkpoint) -> Options:
     try:
         return base.updated(stated)
     except ArgumentError as error:
-        raise ModelError(f"{checkpoint.path.name} recommends an impossible setting: {error}") from None
+        raise ModelError(f"{checkpoint.name} recommends an impossible setting: {error}") from None

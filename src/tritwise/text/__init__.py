@@ -13,7 +13,7 @@ def has_tokenizer(checkpoint: Checkpoint) -> bool:
 
 
 def load_tokenizer(checkpoint: Checkpoint) -> Tokenizer:
-    name = checkpoint.path.name
+    name = checkpoint.name
     if not has_tokenizer(checkpoint):
         lack = "tokenizer.json" if checkpoint.folder else "tokenizer"
         raise ModelError(f"{name} has no {lack}, so it can only be given token ids.")
