@@ -1,28 +1,35 @@
 """The CPU kernels through their public calls, each in turn with its peer.
 
-    python -m benchmarks.cpu --ggml LLAMA_CPP/build/bin --out benchmarks/results/cpu_kernels.jsonl
+    OPENBLAS_THREAD_TIMEOUT=20 python -m benchmarks.cpu --ggml LLAMA_CPP/build/bin --out ROWS.jsonl
 
-Weights are cycled through more memory than any cache holds, except for many rows, where arithmetic is the
-limit and fewer copies serve.
+The variable stops the threads of NumPy's BLAS from spinning on into the next rival's turn.
+
+No call finds its weights in a cache: they are cycled through 300 MB of copies, or for many rows, where
+that would take too long, the caches are flushed before each turn.
 """
 
 import argparse
+import operator
+import time
 from functools import partial
+from itertools import product
 from pathlib import Path
 
 import numpy as np
 import torch
-from ml_dtypes import bfloat16
 from threadpoolctl import threadpool_limits
+from torch.nn import functional
 
 import tritwise as tw
 from benchmarks.ggml_peer import Ggml, Products
 from benchmarks.harness import LAYERS, ROW_COUNTS, UNCACHED_BYTES, Report, check, copies_of
 from tritwise.backends.cpu.backend import sweep
 from tritwise.backends.reference import kernels
-from tritwise.timing import BLAS_PAUSE, random_weights
+from tritwise.timing import random_weights
 
 PAUSE = 0.02  # OpenMP's threads spin for some milliseconds after their work
+FAMILIES = {"ternary": (2, "tq2_0"), "binary": (1, "q1_0")}  # bits, and llama.cpp's fastest type
+MEMORY = np.ones(UNCACHED_BYTES, np.uint8)
 CHECKED_ROWS = 256  # of the weights
 rng = np.random.default_rng(0)
 
@@ -39,32 +46,28 @@ def each(function, operands):
     return run
 
 
-def sweeps():
-    """Rivals that only read UNCACHED_BYTES. The fastest gives the memory bandwidth of the moment."""
-    memory = np.ones(UNCACHED_BYTES, np.uint8)
-    return {f"read_{streams}": partial(sweep, memory, streams) for streams in (1, 2, 4, 8)}
+def flush():
+    time.sleep(PAUSE)
+    MEMORY.max()
 
 
-def note_bandwidth(row, nbytes, calls):
-    """Replace the sweeps in a row by the share of the best one's rate that we reached."""
-    best = min(row["us"].pop(name) for name in list(row["us"]) if name.startswith("read_")) * calls
-    row["read_gb_s"] = round(UNCACHED_BYTES / best / 1e3, 1)
-    row["bandwidth_share"] = round(nbytes / row["us"]["tritwise"] / 1e3 / row["read_gb_s"], 3)
+def time_beside_reads(report, labels, rivals, copies, ours):
+    """Also alternate with plain reads of memory, and note the share of the best one's rate that we reach."""
+    reads = {f"read_{streams}": partial(sweep, MEMORY, streams) for streams in (2, 4, 8)}
+    row = report.time(labels, rivals | reads, len(copies), 7, PAUSE)
+    row["read_gb_s"] = round(MEMORY.nbytes / min(map(row["us"].pop, reads)) / len(copies) / 1e3, 1)
+    row["bandwidth_share"] = round(copies[0].nbytes / row["us"][ours] / 1e3 / row["read_gb_s"], 3)
 
 
 def packed(report, options):
-    ggml, reads = Ggml(options.ggml, "cpu", options.threads), sweeps()
-    for (kind, bits, peer_type), (n, k) in (
-        (family, shape)
-        for family in [("ternary", 2, "tq2_0"), ("binary", 1, "q1_0")]
-        for shape in options.shapes
-    ):
+    ggml = Ggml(options.ggml, "cpu", options.threads)
+    for (kind, (bits, peer_type)), (n, k) in product(FAMILIES.items(), options.shapes):
         coded = random_weights(n, k, bits)
-        copies = [tw.PackedMatrix(coded)]
+        dense, copies = coded.dequantize().T, [tw.PackedMatrix(coded)]
         copies += [tw.PackedMatrix(coded) for _ in range(copies_of(copies[0].nbytes) - 1)]
         data = copies[0].to_bytes(peer_type)
         for m in options.rows:
-            x, used = normal(m, k), copies[: max(1, len(copies) // (1 if m <= 4 else m))]
+            x, used = normal(m, k), copies[: max(1, len(copies) // m**2)]
             peer = Products(ggml, data, peer_type, n, x, len(used))
             expected, rivals = kernels.linear(x, coded[:CHECKED_ROWS]), {"llama.cpp": peer}
             check("llama.cpp", peer.result()[:, :CHECKED_ROWS], expected, 0.02)
@@ -72,25 +75,25 @@ def packed(report, options):
                 check(name, tw.linear(x, used[0], activations=rule)[:, :CHECKED_ROWS], expected, bound)
                 rivals[name] = each(partial(tw.linear, x, activations=rule), used)
             if m >= 16:
-                rivals["dense_f32"] = each(partial(np.matmul, x), [coded.dequantize().T] * len(used))
-            labels, rounds = {"kernel": kind, "m": m, "n": n, "k": k}, 3 if m >= 64 else 7
-            pause = BLAS_PAUSE if m >= 16 else PAUSE
-            row = report.time(labels, rivals | (reads if m == 1 else {}), len(used), rounds, pause)
+                rivals["dense_f32"] = each(partial(np.matmul, x), [dense] * len(used))
+            labels = {"kernel": kind, "m": m, "n": n, "k": k}
             if m == 1:
-                note_bandwidth(row, used[0].nbytes, len(used))
+                time_beside_reads(report, labels, rivals, used, "tritwise")
+            else:
+                report.time(labels, rivals, len(used), 3, flush)
 
 
 def bf16(report, options):
     for n, k in options.shapes:
         first = torch.from_numpy(normal(n, k)).bfloat16()
-        tensors = [first.clone() for _ in range(copies_of(first.nbytes))]
-        rivals = {}
+        copies, rivals = [first.clone() for _ in range(copies_of(first.nbytes))], {}
         for m in 1, 2, 4:
             x = torch.from_numpy(normal(m, k))
-            check("bf16", tw.linear(x, first), (x.double() @ first.double().T).numpy(), 1e-5)
-            rivals[f"tritwise_{m}"] = each(partial(tw.linear, x), tensors)
-            rivals[f"pytorch_{m}"] = each(partial(torch.nn.functional.linear, x.bfloat16()), tensors)
-        report.time({"kernel": "bf16", "n": n, "k": k}, rivals, len(tensors), 5, PAUSE)
+            expected = (x.double() @ first[:CHECKED_ROWS].double().T).numpy()
+            check("bf16", tw.linear(x, first)[:, :CHECKED_ROWS], expected, 1e-5)
+            rivals[f"tritwise_{m}"] = each(partial(tw.linear, x), copies)
+            rivals[f"pytorch_{m}"] = each(partial(functional.linear, x.bfloat16()), copies)
+        time_beside_reads(report, {"kernel": "bf16", "n": n, "k": k}, rivals, copies, "tritwise_1")
 
 
 def layer_norm(report, options):
@@ -102,9 +105,8 @@ def layer_norm(report, options):
         rivals = {
             "tritwise_out": partial(tw.layer_norm, weight=weight, bias=bias, out=out),
             "tritwise": partial(tw.layer_norm, weight=weight, bias=bias),
-            "pytorch": partial(
-                torch.nn.functional.layer_norm, normalized_shape=(k,), weight=weight, bias=bias
-            ),
+            "copy": out.copy_,
+            "pytorch": partial(functional.layer_norm, normalized_shape=(k,), weight=weight, bias=bias),
         }
         rivals = {name: each(run, [x] * len(calls)) for name, run in rivals.items()}
         report.time({"kernel": "layer_norm", "m": m, "k": k}, rivals, len(calls), 9, PAUSE)
@@ -122,35 +124,23 @@ def gemm(report, options):
         }
         calls = (2048 // size) ** 3 // 4 or 1
         rivals = {name: each(run, [a] * calls) for name, run in rivals.items()}
-        report.time({"kernel": "gemm", "n": size}, rivals, calls, 7, BLAS_PAUSE)
+        report.time({"kernel": "gemm", "n": size}, rivals, calls, 7, PAUSE)
 
 
 def tiny(report, options):
     """What a call costs apart from its work, on NumPy arrays and on tensors."""
     x, w = normal(1, 128), normal(16, 128)
-    tensor_x, tensor_w, ternary = torch.from_numpy(x), torch.from_numpy(w), tw.quantize(w)
-    half_w, functional = w.astype(bfloat16), torch.nn.functional
-    peers = (
-        partial(functional.linear, weight=tensor_w),
-        partial(functional.layer_norm, normalized_shape=(128,)),
-    )
-    for call, on_arrays, on_tensors, peer in [
-        ("packed", partial(tw.linear, w=ternary), partial(tw.linear, w=ternary), peers[0]),
-        ("dense", partial(tw.linear, w=half_w), partial(tw.linear, w=tensor_w), peers[0]),
-        ("layer_norm", tw.layer_norm, tw.layer_norm, peers[1]),
-        (
-            "matmul",
-            partial(tw.matmul, b=w.T),
-            partial(tw.matmul, b=tensor_w.T),
-            partial(torch.matmul, other=tensor_w.T),
-        ),
-    ]:
-        rivals = {
-            "tritwise": (on_arrays, x),
-            "tritwise_torch": (on_tensors, tensor_x),
-            "pytorch": (peer, tensor_x),
-        }
-        rivals = {name: each(run, [operand] * 2000) for name, (run, operand) in rivals.items()}
+    tx, tensor_w, ternary = torch.from_numpy(x), torch.from_numpy(w), tw.quantize(w)
+    calls = {  # our function, its other operands as arrays and as tensors, and PyTorch's with its own
+        "packed": (tw.linear, [ternary], [ternary], functional.linear, [tensor_w]),
+        "dense": (tw.linear, [w], [tensor_w], functional.linear, [tensor_w]),
+        "layer_norm": (tw.layer_norm, [], [], functional.layer_norm, [(128,)]),
+        "matmul": (tw.matmul, [w.T], [tensor_w.T], torch.matmul, [tensor_w.T]),
+    }
+    for call, (ours, arrays, tensors, peer, theirs) in calls.items():
+        runs = partial(ours, x, *arrays), partial(ours, tx, *tensors), partial(peer, tx, *theirs)
+        names = "tritwise", "tritwise_torch", "pytorch"
+        rivals = {name: each(operator.call, [run] * 2000) for name, run in zip(names, runs, strict=True)}
         report.time({"kernel": "tiny", "call": call}, rivals, 2000, 15)
 
 

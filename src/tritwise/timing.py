@@ -20,16 +20,16 @@ class Timing:
 
 
 def alternate(
-    rivals: Mapping[str, Callable[[], object]], rounds: int = 7, pause: float = 0.0
+    rivals: Mapping[str, Callable[[], object]], rounds: int = 7, pause: float | Callable[[], object] = 0.0
 ) -> dict[str, Timing]:
     """Warm each call up, then time them in turn. Each must wait for its own work.
 
-    `pause` lets the threads of one library stop spinning before the next is timed.
+    `pause` comes before each: seconds in which another library's threads stop spinning, or a call.
     """
     seconds: dict[str, list[float]] = {name: [] for name in rivals}
     for _ in range(1 + max(2, rounds)):
         for name, run in rivals.items():
-            time.sleep(pause)
+            pause() if callable(pause) else time.sleep(pause)
             start = time.perf_counter()
             run()
             seconds[name].append(time.perf_counter() - start)
