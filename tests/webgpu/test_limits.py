@@ -14,10 +14,10 @@ from tritwise.conformance import CASES
 from tritwise.conformance.case import require_close
 from tritwise.conformance.packed import random_matrix, require_product
 from tritwise.models.decoder import record
-from tritwise.models.synthetic import TINY, random_checkpoint
+from tritwise.models.synthetic import TINY, TINY_HYBRID, random_checkpoint
 from tritwise.ops import RULES
-from tritwise.plan import Embed, Linear, Plan, Prepare, Sample, Select, Weight
-from tritwise.step import Sampling, Segment, Step
+from tritwise.plan import Embed, Linear, Norm, Plan, Prepare, Rotation, Sample, Select, Weight
+from tritwise.step import EMPTY, Sampling, Segment, Step
 
 BY_NAME = {str(case): case for case in CASES}
 # Between them, these use every reduction, which is all that subgroups change.
@@ -79,7 +79,34 @@ def test_a_cache_outgrows_one_binding(open_device):
         program.reserve(pages)
         step = Step([segment], logits=True)
         require_close(program.submit(step)().logits, reference.submit(step)().logits, 5e-2)
-    assert [len(layer.banks) for layer in program.layers.values()] == [2]
+    assert [len(layer.memory.banks) for layer in program.layers.values()] == [2]
+
+
+def test_recurrent_states_outgrow_one_binding(open_device):
+    plan = record(random_checkpoint(replace(TINY_HYBRID, layers=1, vocabulary=64), block=128))
+    program = get_backend(open_device({"max-storage-buffer-binding-size": 4 << 20})).compile(plan)
+    reference = get_backend("reference").compile(plan)
+    for position, (before, after) in enumerate([(EMPTY, 0), (0, 29), (29, 29)]):
+        program.reserve_states(after + 1)
+        step = Step([Segment(0, position, [7], [0], state_in=before, state_out=after)], logits=True)
+        require_close(program.submit(step)().logits, reference.submit(step)().logits, 5e-2)
+    assert [len(layer.memory.banks) for layer in program.recurrent.values()] == [4]
+
+
+@pytest.mark.parametrize("block", [64, 4096])
+@pytest.mark.parametrize("rule", ["int8", "int8_per_token"])
+def test_rotations_too_wide_for_workgroup_memory(block, rule):
+    rng, width = np.random.default_rng(0), 4096 + block
+    table, head = normal(4, width), random_matrix(rng, "binary", 8, width)
+    rotation, plan = Rotation(rng.choice(np.float32([-1, 1]), width), block), Plan(64)
+    x = plan.add(Select(plan.add(Embed(Weight(table.shape, lambda: table)))))
+    prepared = plan.add(Prepare(x, Norm(normal(width, dtype=np.float32), 1e-5), rule, rotation))
+    plan.add(Sample(plan.add(Linear(prepared, Weight(head.shape, lambda: head)))))
+    step = Step([Segment(0, 0, [3], [0])], logits=True)
+    actual, expected = (
+        get_backend(name).compile(plan).submit(step)() for name in ("webgpu:portable", "reference")
+    )
+    require_close(actual.logits, expected.logits, 2e-2)
 
 
 def test_a_657_mb_head_fits_the_default_limits():
@@ -118,7 +145,7 @@ def workgroup_bytes(source):
 
 
 def test_every_tile_of_a_real_gpu_fits_the_default_limits(open_device, monkeypatch):
-    from tritwise.backends.webgpu import attention, gpu, kernels, program, shaders
+    from tritwise.backends.webgpu import attention, gpu, linear, prepare, program, shaders
 
     backend, seen = get_backend(open_device(gpu.DEFAULT_LIMITS, subgroups=False, card=True)), {}
 
@@ -133,17 +160,31 @@ def test_every_tile_of_a_real_gpu_fits_the_default_limits(open_device, monkeypat
         for k in 2048, 6528, 12288:
             w = backend.pack(random_matrix(np.random.default_rng(0), coding, 4, k))
             w.shards[0] = w.shards[0]._replace(rows=range(8192))
-            gain = backend.empty((k,), "f4"), 1e-5
-            for m, rule in (1, "int8_per_token"), (1, "float"), *((512, rule) for rule in RULES[:2]):
+            gain = backend.empty((k,), "f4")
+            for m, rule, block in [
+                *((m, rule, None) for m in (1, 512) for rule in RULES),
+                *((m, "int8", block) for m in (1, 512) for block in (128, 2048, 4096) if k % block == 0),
+            ]:
+                fusion = linear.Fusion(prepare.Transform(gain, 1e-5, block))
                 x, y = backend.empty((m, k), "f4"), backend.empty((m, 8192), "f4")
-                list(kernels.packed_linear(backend.shaders, x, w, None, rule, y, gain=gain))
+                list(linear.packed_linear(backend.shaders, x, w, None, rule, y, fusion))
     for head_dim in 64, 128, 256:
-        config = replace(TINY, layers=1, heads=8, kv_heads=1, head_dim=head_dim, vocabulary=250_000, width=64)
+        config = replace(TINY_HYBRID, heads=8, kv_heads=1, head_dim=head_dim, vocabulary=250_000, width=64)
         compiled = backend.compile(record(random_checkpoint(config)))
         compiled.reserve(1)
+        compiled.reserve_states(1)
         for rows, splits in (1, 1), (1, 8), (4, 1), (512, 1):
             compiled.dispatches(program.Size(rows, 1, attention.Schedule(rows > 4, splits), 1))
-    assert {"packed_gemv", "int8_gemm", "float_gemm", "attention", "merge", "sample"} <= seen.keys()
+    assert {
+        "packed_gemv",
+        "int8_gemm",
+        "float_gemm",
+        "attention",
+        "merge",
+        "delta",
+        "rotate",
+        "sample",
+    } <= seen.keys()
     assert 8 << 10 < max(seen.values()) <= 16 << 10, seen
 
 

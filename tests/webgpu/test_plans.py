@@ -71,7 +71,7 @@ def test_a_page_full_of_nan_can_be_reused():
     program, reference = (get_backend(name).compile(plan) for name in ("webgpu", "reference"))
     program.reserve(1)
     for layer in program.layers.values():
-        buffer = layer.banks[0].buffer
+        buffer = layer.memory.banks[0].buffer
         program.gpu.write(buffer, np.full(buffer.size // 2, np.nan, np.float16))
     for segment in Segment(0, 0, [5, 6], [0]), Segment(0, 2, [7], [0]):
         step = Step([segment], logits=True)

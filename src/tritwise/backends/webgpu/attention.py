@@ -7,12 +7,12 @@ import numpy as np
 
 from tritwise.backends.webgpu import tuning
 from tritwise.backends.webgpu.array import WebGpuArray
-from tritwise.backends.webgpu.gpu import Buffer, Gpu, round_up
+from tritwise.backends.webgpu.banks import Bank, Banks
+from tritwise.backends.webgpu.gpu import Buffer
 from tritwise.backends.webgpu.native import Dispatch
 from tritwise.backends.webgpu.rows import StepBuffers
 from tritwise.backends.webgpu.shaders import Shaders
 from tritwise.backends.webgpu.tuning import power_of_two
-from tritwise.errors import DeviceError
 from tritwise.plan import Attention
 from tritwise.step import PAGE_TOKENS, Step
 
@@ -28,6 +28,7 @@ class Shape(NamedTuple):
     turned: int
     q_norm: bool
     k_norm: bool
+    gated: bool
 
 
 class Schedule(NamedTuple):
@@ -44,20 +45,9 @@ class Schedule(NamedTuple):
         return cls(in_runs, max(splits, 1) if context > UNSPLIT_CONTEXT else 1)
 
 
-class Bank(NamedTuple):
-    """The cache of some key heads, as [head, page]. Several banks let a cache outgrow one binding."""
-
-    heads: range
-    buffer: Buffer
-
-
 def page_bytes(op: Attention) -> int:
     """Of one key head and its value head."""
     return 2 * PAGE_TOKENS * op.head_dim * 2
-
-
-def most_pages(gpu: Gpu, op: Attention) -> int:
-    return gpu.binding_limit // page_bytes(op)
 
 
 class AttentionLayer:
@@ -66,31 +56,10 @@ class AttentionLayer:
         norms = op.q_norm, op.k_norm
         gains = [np.ones(op.head_dim) if norm is None else norm.gain for norm in norms]
         self.gains = self.gpu.upload(np.array(gains, np.float32))
-        self.shape = Shape(op.heads, op.kv_heads, op.head_dim, len(op.rope.frequencies), *map(bool, norms))
-        self.pages = 0
-        self.banks: list[Bank] = []
-
-    def reserve(self, pages: int) -> None:
-        if pages <= self.pages:
-            return
-        most, size, heads = most_pages(self.gpu, self.op), page_bytes(self.op), range(self.op.kv_heads)
-        if pages > most:
-            raise DeviceError(
-                f"A cache of {pages * PAGE_TOKENS:,} tokens exceeds the {most * PAGE_TOKENS:,} that "
-                f"{self.gpu.adapter} can bind. Use a shorter context, or another device."
-            )
-        pages = min(round_up(pages, PAGES_AT_ONCE), most)
-        runs = [heads[first : first + most // pages] for first in heads[:: most // pages]]
-        banks = [Bank(run, self.gpu.allocate(len(run) * pages * size)) for run in runs]
-
-        def starts(banks: list[Bank], pages: int) -> list[tuple[Buffer, int]]:
-            return [(buffer, index * pages * size) for run, buffer in banks for index in range(len(run))]
-
-        if self.pages:
-            places = zip(starts(self.banks, self.pages), starts(banks, pages), strict=True)
-            self.gpu.copy((*old, *new, self.pages * size) for old, new in places)
-            self.gpu.synchronize()  # frees the old cache before the next layer's grows
-        self.banks, self.pages = banks, pages
+        sizes = op.heads, op.kv_heads, op.head_dim, len(op.rope.frequencies)
+        self.shape = Shape(*sizes, bool(op.q_norm), bool(op.k_norm), op.gated)
+        name = f"pages of {PAGE_TOKENS} tokens"
+        self.memory = Banks(self.gpu, op.kv_heads, page_bytes(op), name, PAGES_AT_ONCE)
 
     def dispatches(self, qkv: WebGpuArray, out: WebGpuArray, schedule: Schedule) -> Iterator[Dispatch]:
         op, count, splits = self.op, len(qkv), schedule.splits
@@ -100,13 +69,13 @@ class AttentionLayer:
         result = out.buffer
         if splits > 1:
             result = self.shaders.scratch("partials", count * op.heads * splits * (quads + 1) * 16)
-        for bank in self.banks:
+        for bank in self.memory.banks:
             if count > 1:
                 yield self._dispatch(bank, qkv, None, 1, True, threads=64, heads=sharing, rows=1)
             yield self._dispatch(bank, qkv, result, splits, count == 1, parts=parts, **tile._asdict())
         if splits > 1:
-            operands = {"partials": result}, {"out": out.buffer}, {"splits": splits}
-            yield self.shaders.dispatch("merge", count * op.heads, *operands, threads=256, quads=quads)
+            operands = {"partials": result, "qkv": qkv.buffer}, {"out": out.buffer}, {"splits": splits}
+            yield self.shaders.dispatch("merge", count * op.heads, *operands, threads=256, shape=self.shape)
 
     def _dispatch(
         self, bank: Bank, qkv: WebGpuArray, result: Buffer | None, splits: int, store: bool, **tile: Any
@@ -116,8 +85,7 @@ class AttentionLayer:
         writes = {"out": result}
         (writes if store else reads)["cache"] = bank.buffer
         params = {
-            "first_head": bank.heads.start,
-            "head_count": len(bank.heads),
+            **bank.params,
             "table_length": step.table_length,
             "first_turn": step.first_turn(op.rope),
             "splits": splits,

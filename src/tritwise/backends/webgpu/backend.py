@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from tritwise.backends.base import Backend, Program
-from tritwise.backends.webgpu import kernels, matrix
+from tritwise.backends.webgpu import linear, matrix, norm
 from tritwise.backends.webgpu.array import WebGpuArray, contiguous_strides
 from tritwise.backends.webgpu.gpu import Gpu
 from tritwise.backends.webgpu.program import WebGpuProgram
@@ -19,6 +19,8 @@ UNKNOWN_MEMORY = 1 << 40
 
 
 class WebGpuBackend(Backend):
+    extensions = frozenset({"Hadamard rotation", "gated attention", "Gated DeltaNet"})
+
     def __init__(self, name: str, gpu: Gpu) -> None:
         self.name, self.gpu, self.shaders = name, gpu, Shaders(gpu)
 
@@ -61,18 +63,21 @@ class WebGpuBackend(Backend):
     def packed_linear(
         self, x: WebGpuArray, w: matrix.GpuMatrix, bias: Any, rule: Rule, out: WebGpuArray
     ) -> None:
-        self.gpu.run(kernels.packed_linear(self.shaders, x, w, bias, rule, out))
+        self.gpu.run(linear.packed_linear(self.shaders, x, w, bias, rule, out))
 
     def dense_linear(self, x: WebGpuArray, w: WebGpuArray, bias: Any, out: WebGpuArray) -> None:
-        self.gpu.run(kernels.dense_linear(self.shaders, x, w, bias, out))
+        self.gpu.run(linear.dense_linear(self.shaders, x, w, bias, out))
 
     def matmul(self, a: WebGpuArray, b: WebGpuArray, out: WebGpuArray, accumulate: bool) -> None:
-        self.gpu.run(kernels.dense_linear(self.shaders, a, b.T, None, out, accumulate))
+        self.gpu.run(
+            linear.dense_linear(self.shaders, a, b.T, None, out, linear.Fusion(accumulate=accumulate))
+        )
 
     def norm(
         self, x: WebGpuArray, weight: Any, bias: Any, eps: float, center: bool, out: WebGpuArray
     ) -> None:
-        self.gpu.run(kernels.norm(self.shaders, x, weight, bias, eps, center, out))
+        self.gpu.run(norm.norm(self.shaders, x, weight, bias, eps, center, out))
 
     def compile(self, plan: Plan) -> Program:
+        self.require(plan)
         return WebGpuProgram(self, self.shaders, plan)

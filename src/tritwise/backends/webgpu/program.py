@@ -6,25 +6,27 @@ sequence takes five dispatches a layer.
 """
 
 from collections import defaultdict
-from collections.abc import Callable, Iterator
-from functools import cache
+from collections.abc import Callable, Iterator, Mapping
+from functools import cache, partial
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from tritwise.backends.base import Backend, Program
-from tritwise.backends.webgpu import kernels, matrix, tuning
+from tritwise.backends.webgpu import linear, matrix, tuning
 from tritwise.backends.webgpu.array import WebGpuArray
-from tritwise.backends.webgpu.attention import AttentionLayer, Schedule, most_pages
+from tritwise.backends.webgpu.attention import AttentionLayer, Schedule, page_bytes
+from tritwise.backends.webgpu.delta import DeltaLayer
 from tritwise.backends.webgpu.gpu import round_up
 from tritwise.backends.webgpu.matrix import GpuMatrix
 from tritwise.backends.webgpu.native import Dispatch
 from tritwise.backends.webgpu.pieces import copy
+from tritwise.backends.webgpu.prepare import Transform, rotate
 from tritwise.backends.webgpu.rows import StepBuffers
 from tritwise.backends.webgpu.sampling import DRAWN, Sampler
 from tritwise.backends.webgpu.shaders import Shaders
 from tritwise.coded import CodedMatrix
-from tritwise.plan import Attention, Embed, Linear, Op, Plan, Prepare, Select, Value, Weight, inputs
+from tritwise.plan import Attention, DeltaNet, Embed, Linear, Op, Plan, Prepare, Select, Value, Weight, inputs
 from tritwise.step import MAX_OUTPUTS, MAX_ROWS, PAGE_TOKENS, Result, Step
 
 GATHER_THREADS = 64
@@ -54,17 +56,25 @@ class WebGpuProgram(Program):
         self.backend, self.shaders, self.gpu, self.logits = backend, shaders, shaders.gpu, plan.logits
         self.ops = [op for op in plan.ops if isinstance(op, Value)]
         attending = [op for op in self.ops if isinstance(op, Attention)]
-        table_length = min([-(-plan.context // PAGE_TOKENS), *(most_pages(self.gpu, op) for op in attending)])
+        most_pages = [self.gpu.binding_limit // page_bytes(op) for op in attending]
+        table_length = min([-(-plan.context // PAGE_TOKENS), *most_pages])
         self.step = StepBuffers(self.gpu, (op.rope for op in attending), table_length)
         self.layers = {op: AttentionLayer(shaders, op, self.step) for op in attending}
+        self.recurrent = {
+            op: DeltaLayer(shaders, op, self.step) for op in self.ops if isinstance(op, DeltaNet)
+        }
         self.sampler = Sampler(shaders, self.step, plan.logits.width)
 
         load = cache(self._load)
         self.weights = {op: load(op.table) for op in self.ops if isinstance(op, Embed)} | {
             op: load(op.weight) for op in self.ops if isinstance(op, Linear)
         }
-        norms = [op.norm for op in plan.ops if isinstance(op, Prepare) and op.norm]
-        self.gains = {norm: (backend.upload(norm.gain), float(norm.eps)) for norm in norms}
+        transform = cache(partial(Transform.of, backend))
+        self.transforms: dict[Op, Transform] = {
+            op: transform(op.norm if isinstance(op, Prepare) else None, op.rotation)
+            for op in plan.ops
+            if isinstance(op, Prepare | Embed)
+        }
         self.selected: set[Op] = set()  # ops whose rows are the step's outputs
         for op in plan.ops:
             if isinstance(op, Select) or not self.selected.isdisjoint(inputs(op)):
@@ -76,12 +86,18 @@ class WebGpuProgram(Program):
         self._latest: Size | None = None
 
     def reserve(self, pages: int) -> None:
-        if any(layer.pages < pages for layer in self.layers.values()):
-            self._recorded = {key: kept for key, kept in self._recorded.items() if key[0] not in self.layers}
+        self._grow(self.layers, pages)
+
+    def reserve_states(self, states: int) -> None:
+        self._grow(self.recurrent, states)
+
+    def _grow(self, layers: Mapping[Any, AttentionLayer | DeltaLayer], units: int) -> None:
+        if any(layer.memory.units < units for layer in layers.values()):
+            self._recorded = {key: kept for key, kept in self._recorded.items() if key[0] not in layers}
             self._lists.clear()
             self._spare.clear()
-            for layer in self.layers.values():
-                layer.reserve(pages)
+            for layer in layers.values():
+                layer.memory.reserve(units)
 
     def submit(self, step: Step) -> Callable[[], Result]:
         rows = padded(sum(len(segment.tokens) for segment in step.segments))
@@ -122,7 +138,7 @@ class WebGpuProgram(Program):
                 if isinstance(op, Select) and size.rows == 1 and self.values[op] is self.values[op.x]:
                     continue
                 count = size.outputs if op in self.selected else size.rows
-                key = op, count, size.schedule if op in self.layers else None
+                key = op, count, size.schedule if isinstance(op, Attention | DeltaNet) else None
                 if count and key not in self._recorded:
                     self._recorded[key] = list(self._record(op, count, size.schedule))
                 listed += self._recorded.get(key, [])
@@ -163,22 +179,33 @@ class WebGpuProgram(Program):
         out = self.values[op][:count]
         match op:
             case Embed():
-                table, tokens = self.weights[op], {"sampled": self.step.sampled}
-                if isinstance(table, GpuMatrix):
-                    for rows, codes, scales in table.shards:
-                        yield self._gather(
-                            {**tokens, "codes": codes, "scales": scales}, rows, out, table.layout
-                        )
-                else:
-                    yield from (self._gather({**tokens, "x": shard}, rows, out) for rows, shard in table)
+                yield from self._embed(op, out)
             case Select():
                 chosen = self.shaders.scratch_like("selected", out)
                 yield self._gather({"x": self.values[op.x]}, range(MAX_ROWS), chosen)
                 yield from copy(self.shaders, chosen, out)
             case Attention():
                 yield from self.layers[op].dispatches(self.values[op.qkv][:count], out, schedule)
+            case DeltaNet():
+                operands = self.values[op.qkvz], self.values[op.rates], out
+                yield from self.recurrent[op].dispatches(*operands, schedule.in_runs)
             case Linear():
                 yield from self._linear(op, self.values[op.x.x][:count], out)
+
+    def _embed(self, op: Embed, out: WebGpuArray) -> Iterator[Dispatch]:
+        table, tokens, (signs, _, block) = (
+            self.weights[op],
+            {"sampled": self.step.sampled},
+            self.transforms[op],
+        )
+        found = self.shaders.scratch_like("embedded", out) if block else out
+        if isinstance(table, GpuMatrix):
+            for rows, codes, scales in table.shards:
+                yield self._gather({**tokens, "codes": codes, "scales": scales}, rows, found, table.layout)
+        else:
+            yield from (self._gather({**tokens, "x": shard}, rows, found) for rows, shard in table)
+        if block:
+            yield rotate(self.shaders, {"x": found, "after": signs}, block, out)
 
     def _gather(self, reads: dict[str, Any], rows: range, out: WebGpuArray, coding: Any = None) -> Dispatch:
         per_row = -(-out.shape[1] // (4 * GATHER_THREADS))
@@ -188,15 +215,11 @@ class WebGpuProgram(Program):
         return self.shaders.dispatch("gather", len(out) * per_row, reads, {"out": out}, params, **constants)
 
     def _linear(self, op: Linear, x: WebGpuArray, out: WebGpuArray) -> Iterator[Dispatch]:
-        w, gain = self.weights[op], self.gains[op.x.norm] if op.x.norm else None
-        shaders = self.shaders.baking(len(out) == 1)
-        epilogue: dict[str, Any] = {"accumulate": op.residual is not None, "gate": op.gate}
+        w, shaders = self.weights[op], self.shaders.baking(len(out) == 1)
+        fusion = linear.Fusion(self.transforms[op.x], op.residual is not None, op.gate)
         if op.residual and self.values[op.residual] is not self.values[op]:
             yield from copy(self.shaders, self.values[op.residual][: len(out)], out)
         if isinstance(w, GpuMatrix):
-            yield from kernels.packed_linear(shaders, x, w, None, op.x.rule, out, gain=gain, **epilogue)
+            yield from linear.packed_linear(shaders, x, w, None, op.x.rule, out, fusion)
         else:
-            x = yield from kernels.normed(shaders, x, gain)
-            for rows, shard in w:
-                y = kernels.outputs_of(out, rows, op.gate)
-                yield from kernels.dense_linear(shaders, x, shard, None, y, **epilogue)
+            yield from linear.sharded_dense_linear(shaders, x, w, out, fusion)

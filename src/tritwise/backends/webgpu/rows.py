@@ -14,7 +14,14 @@ DRAW = np.dtype(
         *(("key", "u4"), ("penalty", "f4"), ("has_seen", "u4"), ("has_allowed", "u4")),
     ]
 )
-COLUMNS = "token", "position", "slot", "followers", "rank", "output_row"
+COLUMNS = "token", "position", "slot", "followers", "rank", "state_in", "state_out"
+ENTRY = [
+    ("row", "i4", len(COLUMNS)),
+    ("output_row", "i4"),
+    ("segment_row", "i4"),
+    ("draw", DRAW),
+    ("pad", "i4"),
+]
 
 
 class StepBuffers:
@@ -35,9 +42,7 @@ class StepBuffers:
         self._frequencies = np.array(frequencies or [0], np.float32)
         self._magnitudes = np.array(magnitudes or [1], np.float32)
         self.turns = len(self._frequencies)
-        self._entry = np.dtype(
-            [("row", "i4", len(COLUMNS)), ("draw", DRAW), ("turns", "f4", (self.turns, 2))]
-        )
+        self._entry = np.dtype([*ENTRY, ("turns", "f4", (self.turns, 2))])
         self.entries = gpu.allocate(MAX_ROWS * self._entry.itemsize)
         self.tables = gpu.allocate(MAX_SLOTS * table_length * 4)
         self.sampled = gpu.allocate(MAX_SLOTS * 4)
@@ -49,10 +54,13 @@ class StepBuffers:
     def write(self, step: Step, padded_rows: int) -> None:
         rows: list[tuple[int, ...]] = []
         outputs: list[int] = []
+        starts: list[int] = []
         for segment in step.segments:
             count, slot, pages = len(segment.tokens), segment.slot, list(segment.pages[: self.table_length])
+            states = segment.state_in, segment.state_out
+            starts.append(len(rows))
             rows += [
-                (token, segment.start + i, slot, count - i, i, 0) for i, token in enumerate(segment.tokens)
+                (t, segment.start + i, slot, count - i, i, *states) for i, t in enumerate(segment.tokens)
             ]
             outputs += range(len(rows) - segment.outputs, len(rows))
             if self._pages.get(slot) != pages:
@@ -62,7 +70,8 @@ class StepBuffers:
         entries = np.zeros(padded_rows, self._entry)
         table, turns = entries["row"], entries["turns"]
         table[: len(rows)] = rows
-        table[: len(outputs), COLUMNS.index("output_row")] = outputs
+        entries["output_row"][: len(outputs)] = outputs
+        entries["segment_row"] = starts + [-1] * (padded_rows - len(starts))
         angles = table[:, COLUMNS.index("position"), None].astype(np.float32) * self._frequencies
         np.multiply(np.cos(angles), self._magnitudes, out=turns[..., 0])
         np.multiply(np.sin(angles), self._magnitudes, out=turns[..., 1])

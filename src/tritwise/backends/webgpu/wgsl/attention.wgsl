@@ -16,20 +16,17 @@
 # block kernel
 # from "macros.wgsl" import buffer, reductions, spread with context
 # include "step.wgsl"
+# include "qkv.wgsl"
 # set quads = shape.head_dim // 4
 # set queries = heads * rows if attend else 0
 # set packs = (queries + 3) // 4
 # set vectors = queries + (2 if store else 0)
-const QUADS = {{ quads }}u;
 const PAGE = {{ page_tokens }}u;
-const QUERY_HEADS = {{ shape.heads }}u;
-const KV_HEADS = {{ shape.kv_heads }}u;
 const SHARING = QUERY_HEADS / KV_HEADS;
 const HEADS = {{ heads }}u;
 const ROWS = {{ rows }}u;
 const QUERIES = {{ queries }}u;
 const TURNED = {{ shape.turned }}u;
-{{ buffer("qkv", "f32") }}
 {{ buffer("gains", "f32") }}
 {{ buffer("tables", "u32") }}
 {{ buffer("cache", "vec2<u32>") }}
@@ -77,7 +74,7 @@ fn read_vectors(work: Work) {
     let row = work.row + select(0u, min(vector / HEADS, work.row_count - 1u), is_query);
     let kv = QUERY_HEADS + work.head / SHARING + select(0u, KV_HEADS, vector > QUERIES);
     let head = select(kv, work.head + vector % HEADS, is_query);
-    let start = (row * (QUERY_HEADS + 2u * KV_HEADS) + head) * 4u * QUADS;
+    let start = (row * ROW_HEADS + head) * 4u * QUADS;
     let gain = select(4u * QUADS, 0u, is_query);
     let at = indices(item % QUADS);
     let raw = vec4({% for i in "xyzw" %}qkv[start + at.{{ i }}], {% endfor %});
@@ -243,7 +240,7 @@ fn attend(work: Work, first_position: u32) {
         out[start + thread] = sum;
         if (thread == 0u) { out[start + QUADS] = vec4(top{{ q // 4 }}[{{ q % 4 }}], mass, 0.0, 0.0); }
 #     else
-        out[head * QUADS + thread] = sum / mass;
+        out[head * QUADS + thread] = sum / mass * gate_of(head, thread);
 #     endif
     }
 #   endfor

@@ -55,6 +55,7 @@ fn run(group: u32) {
         }
 # endif
     }
+    {% block end %}{% endblock %}
 
 # for t in range(tokens)
 #   if t

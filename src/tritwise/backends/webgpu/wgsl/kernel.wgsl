@@ -24,6 +24,7 @@ var<private> subgroup: Subgroup;
 
 fn sum4(v: vec4<f32>) -> f32 { return (v.x + v.y) + (v.z + v.w); }
 fn max4(v: vec4<u32>) -> u32 { return max(max(v.x, v.y), max(v.z, v.w)); }
+fn sigmoid(x: vec4<f32>) -> vec4<f32> { return 1.0 / (1.0 + exp(min(-x, vec4(80.0)))); }
 fn indices(quad: u32) -> vec4<u32> { return 4u * quad + vec4(0u, 1u, 2u, 3u); }
 
 // The bits of |v| order like the values, with NaN above infinity, which max() on floats would drop.

@@ -1,10 +1,10 @@
-{# Joins the partial results of split attention: for each split, `quads` sums and then (top, mass).
+{# Joins the partial results of split attention: for each split, QUADS sums and then (top, mass).
 
    A workgroup takes one head of one row. Its threads each take a quad of every PARTS-th split. #}
 # extends "kernel.wgsl"
 # block kernel
 # from "macros.wgsl" import buffer, reductions with context
-const QUADS = {{ quads }}u;
+# include "qkv.wgsl"
 const PARTS = THREADS / QUADS;
 {{ buffer("partials", "vec4<f32>") }}
 {{ buffer("out", "vec4<f32>") }}
@@ -27,7 +27,7 @@ fn run(group: u32) {
     workgroupBarrier();
     if (thread < QUADS) {
         for (var part = 1u; part < PARTS; part++) { sum += sums[part * QUADS + thread]; }
-        out[group * QUADS + thread] = sum / mass;
+        out[group * QUADS + thread] = sum / mass * gate_of(group, thread);
     }
 }
 # endblock

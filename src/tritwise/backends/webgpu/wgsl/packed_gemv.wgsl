@@ -130,7 +130,7 @@ fn multiply(chunk: Chunk, index: u32, tokens: array<u32, TILE_ROWS>) {
     var next{{ a }} = chunk_at(quad, min({{ a }}u * LANES + lane, CHUNKS - 1u));
 #   endfor
 #   if fused
-    let factor0 = prepare(0u);
+    let factor0 = prepare(0u, 0u);
     workgroupBarrier();
 #   else
 #     for t in range(tokens)

@@ -1,4 +1,4 @@
-{# prepare(token): makes a row of x ready for a product with packed weights, and returns the factor by
+{# prepare(token, share): makes a row of x ready for a product with packed weights, and returns the factor by
    which that product must be multiplied. The RMS norm's divisor is part of that factor.
 
    "float"           `values` has the row's quads.
@@ -6,19 +6,15 @@
                      has the step and the sum of each block of `block_units` units.
    "int8_per_token"  The same with steps of 1, rounded exactly as in training.
 
-   The includer declares the two arrays. #}
+   With a `rotation`, which only "int8" takes, this prepares segment `share` of the row alone, and only
+   segment 0 gets the factor. The includer declares the two arrays. #}
 # from "macros.wgsl" import reductions, spread with context
-# set normed = "gain" in bindings
 # if normed
 {{ reductions("squares", "f32", ["sum"]) }}
 # endif
 
-struct Reading { value: vec4<f32>, squares: f32 }
-
-fn read_quad(row: i32, quad: u32) -> Reading {
-    let v = x_{{ "peek" if coding.columns % 64 == 0 else "load" }}(row, quad);
-    return Reading(v{% if normed %} * gain_peek(params.gain_start, quad){% endif %}, dot(v, v));
-}
+# set ragged = coding.columns % 64 != 0
+# include "reading.wgsl"
 
 fn norm_factor(squares: f32) -> f32 {
 # if normed
@@ -29,7 +25,7 @@ fn norm_factor(squares: f32) -> f32 {
 }
 
 # if rule == "float"
-fn prepare(token: u32) -> f32 {
+fn prepare(token: u32, share: u32) -> f32 {
     let row = x_row(token);
     var squares = 0.0;
 #   call spread(16 * coding.chunks)
@@ -84,10 +80,29 @@ fn training_scale(top: u32) -> f32 {
 }
 #   endif
 
-fn prepare(token: u32) -> f32 {
+#   if rotation
+#     include "hadamard.wgsl"
+const QUADS = {{ coding.columns // 4 }}u;
+const SEGMENT = {{ rotation.segment // 4 }}u;
+
+fn source(row: i32, quad: u32) -> Reading {
+    return Reading(select(vec4(0.0), rotated[rotated_at(quad % SEGMENT)], quad < QUADS), 0.0);
+}
+#   else
+fn source(row: i32, quad: u32) -> Reading { return read_quad(row, quad); }
+#   endif
+
+fn prepare(token: u32, share: u32) -> f32 {
     let row = x_row(token);
     var squares = 0.0;
-#   if rule == "int8_per_token"
+#   if rotation
+    squares = rotate(row, share * SEGMENT, min(SEGMENT, QUADS - share * SEGMENT));
+#     if normed
+    for (var quad = SEGMENT + thread; quad < QUADS && share == 0u; quad += THREADS) {
+        squares += read_quad(row, quad).squares;
+    }
+#     endif
+#   elif rule == "int8_per_token"
     var largest = 0u;
 #     call spread(16 * coding.chunks)
         let reading = read_quad(row, item);
@@ -100,12 +115,14 @@ fn prepare(token: u32) -> f32 {
     let step = 1.0;
 #   endif
 
-#   call spread(4 * coding.chunks // block_units)
-        let first = item * {{ block_units }}u;
+#   set units = rotation.segment // 16 if rotation else 4 * coding.chunks
+#   call spread(units // block_units)
+      let first = share * {{ units }}u + item * {{ block_units }}u;
+      if ({{ "true" if 4 * coding.chunks % units == 0 else "first < %du" % (4 * coding.chunks) }}) {
         var size = vec4(0u);
 #     for u in range(block_units)
 #       for i in range(4)
-        let r{{ u }}{{ i }} = read_quad(row, unit_quad(first + {{ u }}u, {{ i }}u));
+        let r{{ u }}{{ i }} = source(row, unit_quad(first + {{ u }}u, {{ i }}u));
         squares += r{{ u }}{{ i }}.squares;
         size = max(size, magnitudes(r{{ u }}{{ i }}.value));
 #       endfor
@@ -127,6 +144,7 @@ fn prepare(token: u32) -> f32 {
         }
 #     endfor
         steps[place(token, first / 4u, first % 4u)] = vec2(bitcast<i32>(step), sum);
+      }
 #   endcall
 
 #   if rule == "int8"

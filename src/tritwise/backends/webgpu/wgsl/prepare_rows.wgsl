@@ -1,11 +1,13 @@
-{# Prepares each row of x into storage, a workgroup to a row. #}
+{# Prepares each row of x into storage, `shares` workgroups to a row. #}
 # extends "kernel.wgsl"
 # block kernel
 # include "prepared.wgsl"
 # include "prepare.wgsl"
 
 fn run(group: u32) {
-    let factor = prepare(group);
-    if (thread == 0u) { factors[group] = factor; }
+    let token = group / {{ shares }}u;
+    let share = group % {{ shares }}u;
+    let factor = prepare(token, share);
+    if (thread == 0u && share == 0u) { factors[token] = factor; }
 }
 # endblock

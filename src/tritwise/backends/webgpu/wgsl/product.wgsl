@@ -41,7 +41,7 @@ fn finish(token: u32, quad: u32, y: vec4<f32>) {
     let row = out_row(token);
 # if gate
 #   if gate == "silu"
-    let opened = y.xz / (1.0 + exp(min(-y.xz, vec2(80.0))));
+    let opened = y.xz * sigmoid(y).xz;
 #   else
     let opened = max(y.xz, vec2(0.0)) * y.xz;
 #   endif

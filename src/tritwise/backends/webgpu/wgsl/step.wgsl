@@ -1,4 +1,5 @@
-{# What the host says about a step; `rows.py` has the same record. Entry i describes row i and output i. #}
+{# What the host says about a step; `rows.py` has the same record. Entry i describes row i,
+   output i and segment i. #}
 # from "macros.wgsl" import buffer with context
 struct Draw {
     temperature: f32,
@@ -17,7 +18,10 @@ struct Entry {
     slot: u32,
     followers: u32,   // rows of this segment from here on, this one included; 0 for a row of padding
     rank: u32,        // rows of this segment before this one
+    state_in: i32,    // negative for none
+    state_out: u32,
     output_row: u32,
+    segment_row: i32, // where the segment starts, or -1 if there are not that many
     draw: Draw,
     turns: array<vec2<f32>, {{ turns }}>,  // cosine and sine of each rotary frequency
 }
