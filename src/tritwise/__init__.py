@@ -4,6 +4,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 from tritwise.backends import devices
+from tritwise.dispatch import layer_norm, linear, matmul, rms_norm
 from tritwise.errors import (
     ArgumentError,
     DeviceError,
@@ -15,7 +16,7 @@ from tritwise.errors import (
 )
 from tritwise.machine import get_threads, set_threads
 from tritwise.matrix import PackedMatrix, quantize
-from tritwise.ops import layer_norm, linear, matmul, rms_norm, to_device
+from tritwise.ops import to_device
 
 if TYPE_CHECKING:
     from tritwise.runtime import Model, load

@@ -5,6 +5,7 @@ any, then the codes as 32-bit words, the 16 rows' words side by side. Bits keep 
 word; the activations are permuted to match instead.
 """
 
+import sys
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import cached_property, lru_cache
@@ -48,6 +49,12 @@ class Layout:
 class Panels(Packed):
     layout: Layout
     buffer: Buffer
+
+    def __post_init__(self) -> None:
+        self.tensor = None  # the same memory, since torch.compile fails on arrays in inference mode
+        if torch := sys.modules.get("torch"):
+            with torch.inference_mode(False):
+                self.tensor = torch.from_numpy(self.buffer.array)
 
     @cached_property
     def form(self) -> tuple[Layout, int]:

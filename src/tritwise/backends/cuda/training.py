@@ -1,0 +1,244 @@
+"""What PyTorch's ops need of a GPU beyond the public kernels. The CPU has the same functions.
+
+Weights are contiguous tensors [N, K]; scales are float32 [N, groups]. Nothing waits for the GPU, so a
+training step can be captured in a CUDA graph.
+"""
+
+from collections.abc import Sequence
+from functools import lru_cache
+from typing import Any
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from tritwise.backends.cuda import ptx
+from tritwise.backends.cuda.gpu import ceil_div, constants, power_above
+from tritwise.backends.cuda.operands import Source, Target, offset
+from tritwise.backends.cuda.packed import packed_product
+from tritwise.backends.cuda.rounding import round_to_int, token_scale
+from tritwise.backends.cuda.weights import SLACK, Arrays, CudaPacked, Layout
+from tritwise.backends.recipe import SMALLEST_SCALE, WHOLE, Recipe
+from tritwise.coded import Coding
+from tritwise.plan import Rule
+
+BLOCK = 4096  # elements that a program takes at once
+CHUNKS = 128  # of packed codes, likewise
+PARTS = tl.constexpr(1024)  # at most, in the sum over a whole matrix
+FLOOR, SPARE = tl.constexpr(SMALLEST_SCALE), tl.constexpr(SLACK)
+
+_layout = lru_cache(1024)(Layout.of)
+
+
+@triton.jit
+def _levels(weights: tl.tensor, scale: tl.tensor, BITS: tl.constexpr) -> tl.tensor:
+    levels = tl.where(weights < 0, -1, 1)
+    if BITS == 2:
+        levels = tl.where(tl.abs(weights) > scale * 0.5, levels, 0)
+    return levels
+
+
+@triton.jit
+def _chunks(rows: tl.tensor, W: tl.constexpr, CHUNKS: tl.constexpr) -> tl.tuple:
+    """This program's chunks [CHUNKS, 1]: index, row, first column, and whether it is in the matrix."""
+    chunk = (offset(tl.program_id(0), CHUNKS) + tl.arange(0, CHUNKS))[:, None]
+    n = chunk // W.chunks
+    return chunk, n, (chunk % W.chunks).to(tl.int32) * (16 * W.fields), n < rows
+
+
+@triton.jit
+def sum_kernel(
+    weights: tl.tensor,
+    sums: tl.tensor,
+    count: tl.tensor,
+    LENGTH: tl.constexpr,
+    RUNS: tl.constexpr,
+    STEP: tl.constexpr,
+    HOPPER: tl.constexpr,
+) -> None:
+    """The sum of magnitudes of each run of LENGTH among `count` weights."""
+    ptx.wait(HOPPER)
+    run = offset(tl.program_id(0), RUNS) + tl.arange(0, RUNS)
+    total = tl.zeros((RUNS, STEP), tl.float32)
+    for first in range(0, LENGTH, STEP):
+        k = first + tl.arange(0, STEP)[None, :]
+        at = run[:, None] * LENGTH + k
+        total += tl.abs(tl.load(weights + at, (k < LENGTH) & (at < count), 0.0).to(tl.float32))
+    tl.store(sums + run, tl.sum(total, 1), run * LENGTH < count)
+
+
+@triton.jit
+def _scale(total: tl.tensor, count: tl.tensor, HALF: tl.constexpr) -> tl.tensor:
+    scale = ptx.larger(tl.div_rn(total, tl.cast(count, tl.float32)), FLOOR)
+    if HALF:
+        scale = scale.to(tl.float16).to(tl.float32)
+    return scale
+
+
+@triton.jit
+def pack_kernel(
+    weights: tl.tensor,
+    sums: tl.tensor,
+    codes: tl.tensor,
+    scales: tl.tensor,
+    rows: tl.tensor,
+    parts: tl.tensor,
+    GROUP: tl.constexpr,
+    HALF: tl.constexpr,
+    W: tl.constexpr,
+    CHUNKS: tl.constexpr,
+    HOPPER: tl.constexpr,
+) -> None:
+    """Codes and scales in the layout of `weights.py`. With GROUP 0, the `parts` sums make one scale."""
+    ptx.wait(HOPPER)
+    chunk, n, start, inside = _chunks(rows, W, CHUNKS)
+    lane = tl.arange(0, 16)[None, :]
+    if GROUP == 0:
+        part = tl.arange(0, PARTS)
+        scale = _scale(tl.sum(tl.load(sums + part, part < parts, 0.0)), offset(rows, W.columns), HALF)
+    packed = tl.zeros((CHUNKS, 16), tl.int32)
+    for field in tl.static_range(W.fields):
+        k = start + 16 * field
+        values = tl.load(weights + n * W.columns + k + lane, inside & (k + lane < W.columns), 0.0)
+        if GROUP and (field == 0 or (W.group and 16 * field % GROUP == 0)):
+            total = tl.load(sums + n * (W.columns // GROUP) + k // GROUP, inside & (k < W.columns), 0.0)
+            scale = _scale(total, GROUP, HALF)
+            if W.group:
+                tl.store(scales + n * W.groups + k // GROUP, scale, inside & (k % GROUP == 0))
+        packed |= (_levels(values.to(tl.float32), scale, W.bits) + 1) >> (2 - W.bits) << W.bits * field
+    if not W.group:
+        tl.store(scales + n, scale, inside & (start == 0))
+    tl.store(codes.to(tl.pointer_type(tl.uint8)) + chunk * 16 + lane, packed.to(tl.uint8), inside)
+    if tl.program_id(0) == 0:
+        tl.store(scales + offset(rows, W.groups) + tl.arange(0, SPARE), 0.0)
+
+
+@triton.jit
+def round_weights_kernel(
+    weights: tl.tensor,
+    scales: tl.tensor,
+    out: tl.tensor,
+    count: tl.tensor,
+    GROUP: tl.constexpr,
+    BITS: tl.constexpr,
+    BLOCK: tl.constexpr,
+    HOPPER: tl.constexpr,
+) -> None:
+    ptx.wait(HOPPER)
+    at = offset(tl.program_id(0), BLOCK) + tl.arange(0, BLOCK)
+    scale = tl.load(scales + at // GROUP, at < count) if GROUP else tl.load(scales)
+    values = tl.load(weights + at, at < count).to(tl.float32)
+    tl.store(out + at, _levels(values, scale, BITS).to(tl.float32) * scale, at < count)
+
+
+@triton.jit
+def round_tokens_kernel(
+    x: tl.tensor, out: tl.tensor, COLUMNS: tl.constexpr, BLOCK: tl.constexpr, HOPPER: tl.constexpr
+) -> None:
+    """A program takes a contiguous row, and keeps its first block in registers."""
+    ptx.wait(HOPPER)
+    lane = tl.arange(0, BLOCK)
+    at = offset(tl.program_id(0), COLUMNS) + lane
+    values = tl.load(x + at, lane < COLUMNS, 0.0).to(tl.float32)
+    peak = tl.abs(values)
+    for first in range(BLOCK, COLUMNS, BLOCK):
+        peak = ptx.larger(peak, tl.abs(tl.load(x + at + first, first + lane < COLUMNS, 0.0).to(tl.float32)))
+    scale, step = token_scale(tl.reduce(peak, 0, ptx.larger), 1.0)
+    tl.store(out + at, round_to_int(ptx.multiply(values, scale)).to(tl.float32) * step, lane < COLUMNS)
+    for first in range(BLOCK, COLUMNS, BLOCK):
+        inside = first + lane < COLUMNS
+        later = tl.load(x + at + first, inside).to(tl.float32)
+        tl.store(out + at + first, round_to_int(ptx.multiply(later, scale)).to(tl.float32) * step, inside)
+
+
+@triton.jit
+def dequantize_kernel(
+    w: tl.tuple, out: tl.tensor, rows: tl.tensor, W: tl.constexpr, CHUNKS: tl.constexpr, HOPPER: tl.constexpr
+) -> None:
+    ptx.wait(HOPPER)
+    chunk, n, start, inside = _chunks(rows, W, CHUNKS)
+    lane = tl.arange(0, 16)[None, :]
+    packed = tl.load(w.codes.to(tl.pointer_type(tl.uint8)) + chunk * 16 + lane, inside).to(tl.int32)
+    for field in tl.static_range(W.fields):
+        k, group = start + 16 * field, n * W.groups
+        if W.group:
+            group += k // W.group
+        levels = (packed >> W.bits * field & (1 << W.bits) - 1) * W.stride - W.zero
+        values = levels.to(tl.float32) * tl.load(w.scales + group, inside).to(tl.float32)
+        if w.minimums is not None:
+            values -= tl.load(w.minimums + group, inside).to(tl.float32)
+        tl.store(out + n * W.columns + k + lane, values, inside & (k + lane < W.columns))
+
+
+def quantize(backend: Any, weight: Tensor, recipe: Recipe) -> tuple[CudaPacked, Tensor]:
+    """Master weights as a packed matrix, and its scales."""
+    gpu, (rows, columns), count = backend.gpu, weight.shape, weight.numel()
+    coding = recipe.coding((rows, columns))
+    layout = _layout(coding)
+    length = recipe.group or BLOCK * ceil_div(count, BLOCK * PARTS.value)
+    step, parts = min(power_above(length), BLOCK if recipe.group == WHOLE else 512), ceil_div(count, length)
+    sums, runs = gpu.empty(parts), BLOCK // step
+    gpu.launch(sum_kernel, (ceil_div(parts, runs),), weight, sums, count, length, runs, step, num_warps=4)
+
+    codes = gpu.empty(rows * layout.chunks * 4 + SLACK, dtype=torch.int32)
+    scales = gpu.empty(rows * layout.groups + SLACK)
+    arguments = weight, sums, codes, scales, rows, parts, recipe.group, recipe.half, constants(layout), CHUNKS
+    gpu.launch(pack_kernel, (ceil_div(rows * layout.chunks, CHUNKS),), *arguments, num_warps=4)
+    packed = CudaPacked(coding, codes.nbytes + scales.nbytes, layout, Arrays(codes, scales, None), False)
+    # Products read weights before they wait. This copy is an ordinary launch, so it keeps them back.
+    own = scales.as_strided((rows, coding.groups), (layout.groups, 1))
+    return packed, own.clone(memory_format=torch.contiguous_format)
+
+
+def round_weights(backend: Any, weight: Tensor, scales: Tensor, recipe: Recipe, out: Tensor) -> None:
+    """The floats that `quantize` stands for."""
+    arguments = weight, scales, out, weight.numel(), recipe.group, recipe.bits, BLOCK
+    backend.gpu.launch(round_weights_kernel, (ceil_div(weight.numel(), BLOCK),), *arguments, num_warps=8)
+
+
+def round_tokens(backend: Any, x: Tensor, dtype: torch.dtype) -> Tensor:
+    """The floats that "int8_per_token" makes of rows [M, K]."""
+    out, block = backend.gpu.empty(*x.shape, dtype=dtype), min(max(power_above(x.shape[1]), 512), 2 * BLOCK)
+    arguments = x.contiguous(), out, x.shape[1], block
+    backend.gpu.launch(round_tokens_kernel, (len(x),), *arguments, num_warps=max(4, block // 1024))
+    return out
+
+
+def product(
+    backend: Any, x: Tensor, w: CudaPacked, bias: Tensor | None, rule: Rule, dtype: torch.dtype
+) -> Tensor:
+    """x [M, K] @ w.T + bias, as `dtype`."""
+    y = backend.gpu.empty(len(x), w.shape[0], dtype=dtype)
+    packed_product(backend.gpu, Source.of(x), w, rule, Target.of(y, bias))
+    return y
+
+
+def dequantize(backend: Any, w: CudaPacked, dtype: torch.dtype) -> Tensor:
+    out, rows = backend.gpu.empty(*w.shape, dtype=dtype), w.shape[0]
+    arguments = w.arrays, out, rows, constants(w.layout), CHUNKS
+    backend.gpu.launch(
+        dequantize_kernel, (ceil_div(rows * w.layout.chunks, CHUNKS),), *arguments, num_warps=8
+    )
+    return out
+
+
+def working_type(dtype: torch.dtype) -> torch.dtype:
+    """For the products of a backward pass."""
+    return dtype
+
+
+def flatten(w: CudaPacked) -> tuple[list[Tensor], bool, bool]:
+    """The memory of a matrix, whether its scales are float16, and a flag for `unflatten`."""
+    codes, scales, minimums = w.arrays
+    buffers = [codes, scales] if minimums is None else [codes, scales, minimums]
+    return buffers, scales.dtype is torch.float16, w.fits_float16
+
+
+def unflatten(buffers: Sequence[Tensor], coding: Coding, fits_float16: bool) -> CudaPacked:
+    layout, arrays = (
+        _layout(coding),
+        Arrays(buffers[0], buffers[1], buffers[2] if coding.has_minimums else None),
+    )
+    assert len(arrays.codes) == coding.shape[0] * layout.chunks * 4 + SLACK
+    return CudaPacked(coding, sum(buffer.nbytes for buffer in buffers), layout, arrays, fits_float16)

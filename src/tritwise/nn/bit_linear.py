@@ -1,0 +1,90 @@
+"""The training layer."""
+
+from dataclasses import replace
+from typing import Any, Literal
+
+import torch
+from torch import Tensor, nn
+
+from tritwise.backends.recipe import WHOLE, Recipe
+from tritwise.coded import CodedMatrix
+from tritwise.errors import ArgumentError
+from tritwise.plan import Rule
+from tritwise.quantizer import KINDS
+from tritwise.scales import all_finite, narrowest
+from tritwise.torch_ops import master
+from tritwise.torch_ops.library import autocast_type
+from tritwise.torch_ops.operands import check_rule
+
+GroupSize = int | Literal["tensor"] | None
+
+
+class BitLinear(nn.Linear):
+    """`nn.Linear` that rounds its weights and inputs, and passes gradients straight through the rounding.
+
+    The defaults are BitNet b1.58. `kind="binary"` keeps only signs. One scale, the mean magnitude, serves
+    the whole "tensor", each row (`group_size=None`) or that many weights of a row. With
+    `scale_dtype=torch.float16` the scales are ones that llama.cpp's types hold. `activations` is as in
+    `tritwise.linear`.
+    """
+
+    def __init__(
+        self,
+        in_features: int,
+        out_features: int,
+        bias: bool = False,
+        device: Any = None,
+        dtype: torch.dtype | None = None,
+        *,
+        kind: Literal["ternary", "binary"] = "ternary",
+        group_size: GroupSize = "tensor",
+        scale_dtype: torch.dtype = torch.float32,
+        activations: Rule = "int8_per_token",
+    ) -> None:
+        recipe = make_recipe((out_features, in_features), kind, group_size, scale_dtype)
+        check_rule(activations)
+        super().__init__(in_features, out_features, bias, device, dtype)
+        self.recipe, self.activations = recipe, activations
+
+    def forward(self, input: Tensor) -> Tensor:
+        settings = *self.recipe, self.activations, autocast_type(input)
+        return master.bit_linear(input, self.weight, self.bias, *settings)[0]
+
+    def coded(self) -> CodedMatrix:
+        """The rounded weights, exactly as the forward pass has them now."""
+        return round_master(self.weight, self.recipe)
+
+    def extra_repr(self) -> str:
+        bits, group, half = self.recipe
+        kind, scales = "binary" if bits == 1 else "ternary", "float16" if half else "float32"
+        return (
+            f"{super().extra_repr()}, kind={kind}, group_size={group or 'tensor'}, scale_dtype={scales}, "
+            f"activations={self.activations}"
+        )
+
+
+def make_recipe(shape: tuple[int, int], kind: str, group_size: GroupSize, scale_dtype: torch.dtype) -> Recipe:
+    if kind not in tuple(KINDS):
+        raise ArgumentError(f"kind is {kind!r}, but must be 'ternary' or 'binary'.")
+    if scale_dtype not in (torch.float32, torch.float16):
+        raise ArgumentError(f"scale_dtype is {scale_dtype!r}, but must be torch.float32 or torch.float16.")
+    if group_size is None or group_size == "tensor":
+        group = shape[1] if group_size is None else WHOLE
+    elif type(group_size) is int and group_size > 0:
+        group = group_size
+    else:
+        raise ArgumentError(
+            f"group_size is {group_size!r}, but must be a number of weights, None or 'tensor'."
+        )
+    recipe = Recipe(KINDS[kind], group, scale_dtype is torch.float16)
+    master.check_recipe(shape, recipe)
+    return recipe
+
+
+def round_master(weight: Tensor, recipe: Recipe) -> CodedMatrix:
+    with torch.no_grad():
+        backend, packed, _ = master.quantize(weight, recipe)
+    matrix = backend.unpack(packed)
+    if not all_finite(matrix.scales):
+        raise ArgumentError("Some weights, or their scales, are not finite, so training has diverged.")
+    return replace(matrix, scales=narrowest(matrix.scales))

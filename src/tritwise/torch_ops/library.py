@@ -1,0 +1,64 @@
+"""What the ops share: how one is registered, and where its device's helpers are."""
+
+from collections.abc import Callable
+from types import ModuleType
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from tritwise.errors import DeviceError
+
+_LIBRARY = torch.library.Library("tritwise", "DEF")
+
+
+def define(kernel: Callable, fake: Callable, save: Callable | None = None, backward: Any = None) -> Any:
+    """Register `kernel` as torch.ops.tritwise.<its name>, for every device. Its annotations are the schema.
+
+    This costs less per call than `torch.library.custom_op`, which matters for layers that take 100 us.
+    """
+    name = kernel.__name__.removeprefix("_")
+    _LIBRARY.define(
+        name + torch.library.infer_schema(kernel, mutates_args=()), tags=[torch.Tag.pt2_compliant_tag]
+    )
+    _LIBRARY.impl(name, torch.compiler.disable(kernel), "CompositeExplicitAutograd")
+    torch.library.register_fake(f"tritwise::{name}", fake, lib=_LIBRARY)
+    if backward:
+        torch.library.register_autograd(f"tritwise::{name}", backward, setup_context=save, lib=_LIBRARY)
+    return getattr(torch.ops.tritwise, name).default
+
+
+def helpers(kind: str) -> ModuleType:
+    """The module `training` of the back end for a type of device."""
+    if kind == "cpu":
+        from tritwise.backends.cpu import training as on_cpu
+
+        return on_cpu
+    if kind == "cuda":
+        from tritwise.backends.cuda import training as on_cuda
+
+        return on_cuda
+    raise DeviceError(f"The weights are on {kind}, but PyTorch's side of tritwise runs on cpu and cuda only.")
+
+
+def autocast_type(x: Tensor) -> torch.dtype:
+    """The type in which `nn.Linear` would give its result."""
+    kind = x.device.type
+    return torch.get_autocast_dtype(kind) if kind != "meta" and torch.is_autocast_enabled(kind) else x.dtype
+
+
+def as_rows(x: Tensor) -> Tensor:
+    return x if x.ndim == 2 else x.reshape(x.shape[:-1].numel(), x.shape[-1])
+
+
+def sum_of_rows(x: Tensor, dtype: torch.dtype) -> Tensor:
+    return as_rows(x).sum(0, dtype=torch.float32).to(dtype)
+
+
+def multiply(a: Tensor, b: Tensor, out: Tensor) -> Tensor:
+    """a @ b into `out`, which may have another type. Autocast leaves calls with `out` alone."""
+    if out.dtype is a.dtype:
+        return torch.mm(a, b, out=out)
+    if out.is_cuda and out.dtype is torch.float32:
+        return torch.mm(a, b, out_dtype=out.dtype, out=out)
+    return out.copy_(torch.mm(a, b, out=a.new_empty(out.shape)))
