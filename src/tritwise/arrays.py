@@ -23,6 +23,7 @@ def is_tensor(value: Any) -> bool:
 
 def locate(value: Any, name: str) -> tuple[Backend, Array]:
     """The device of a kernel's operand, and the operand as that back end's array. Never a copy."""
+    array: Array
     if type(value) is np.ndarray:
         backend, array = get_backend("cpu"), value
     elif is_tensor(value):
@@ -137,8 +138,10 @@ def overlaps(a: Array, b: Array) -> bool:
         (a_home, a), (b_home, b) = _footprint(a), _footprint(b)
         if a_home is not b_home:
             return False
+    elif a.base is None and b.base is None:  # each owns its memory
+        return a is b
     try:
-        return np.shares_memory(a, b, OVERLAP_EFFORT)  # type: ignore[call-overload]
+        return np.shares_memory(a, b, OVERLAP_EFFORT)  # type: ignore[arg-type]
     except np.exceptions.TooHardError:
         return True
 

@@ -49,7 +49,7 @@ def copies_of(nbytes: int) -> int:
 def random_weights(n: int, k: int, bits: int, group_size: int = 128) -> CodedMatrix:
     """A ternary (2 bits) or 1-bit matrix. Neighbouring groups share a scale, so TQ2_0 can hold it too."""
     rng = np.random.default_rng(0)
-    codes = np.frombuffer(rng.bytes(n * k * bits // 8), np.uint8).reshape(n, -1)
+    codes: np.ndarray = np.frombuffer(rng.bytes(n * k * bits // 8), np.uint8).reshape(n, -1)
     if bits == 2:
         codes = codes & ~((codes & codes >> 1 & 0x55) << 1)  # code 3 becomes 1
     groups = k // group_size

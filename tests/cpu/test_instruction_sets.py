@@ -1,7 +1,8 @@
 """The conformance suite on the instruction sets that are not this machine's default.
 
-Each runs the cases that reach its own code; with TRITWISE_TEST_FULL=1, all of them. `emulate_arm.sh` makes a folder for
-TRITWISE_TEST_ARM to name, with which the two NEON paths run under QEMU.
+Each runs the cases that reach its own code; with TRITWISE_TEST_FULL=1, all of them.
+`emulate_arm.sh` makes a folder for TRITWISE_TEST_ARM to name,
+with which the two NEON paths run under QEMU.
 """
 
 import os

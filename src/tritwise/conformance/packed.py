@@ -110,8 +110,9 @@ def _round_trip(coding: str, device: str, rng: Rng) -> None:
 def _views(dtype: type, rule: Rule, m: int, device: str, rng: Rng) -> None:
     """Strided 3-D input and output, a strided bias, and 16-bit types."""
     n, k = 205, 384
-    x, w = activations(rng, 2 * m, k).astype(dtype), random_matrix(rng, "ternary", n, k)
-    bias, step = rng.standard_normal(n).astype(dtype), 1 + m % 2
+    x: np.ndarray = activations(rng, 2 * m, k).astype(dtype)
+    w, step = random_matrix(rng, "ternary", n, k), 1 + m % 2
+    bias: np.ndarray = rng.standard_normal(n).astype(dtype)
     with guarded(np.zeros((2, m, n), dtype), device, step) as out:
         rows = strided(x.reshape(2, m, k), device, step)
         linear(rows, PackedMatrix(w, device), strided(bias, device, 2), rule, out)

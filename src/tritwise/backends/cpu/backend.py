@@ -110,7 +110,7 @@ def _vector(address: int, form: Form) -> Rows:
 
 
 def _through_matrices(x: np.ndarray, out: np.ndarray, run: Any) -> np.ndarray:
-    """For rows that no single stride reaches: copying them costs far less than more passes over the weights."""
+    """For rows that no single stride reaches: a copy costs far less than more passes over the weights."""
     y = np.empty((prod(out.shape[:-1]), out.shape[-1]), out.dtype)
     run(x.reshape(-1, x.shape[-1]), y)
     return y.reshape(out.shape)
@@ -153,8 +153,8 @@ def _norm_job(forms: tuple, eps: float, center: bool, threads: int) -> Job | Non
         return None
     lengths, x_steps, out_steps = zip(*[(1, 0, 0)] * (3 - len(axes)), *axes, strict=True)
     vectors = [field for v in (_vector(W, weight), _vector(BIAS, bias)) for field in (v.address, *v[2:])]
-    steps = *x_steps, strides[-1], *out_steps, out_strides[-1]
-    arguments = norm.NormedRows(X, OUT, KINDS[dtype], *lengths[1:], *steps, shape[-1], *vectors, eps, center)
+    axes_fields = *lengths[1:], *x_steps, strides[-1], *out_steps, out_strides[-1], shape[-1]
+    arguments = norm.NormedRows._make((X, OUT, KINDS[dtype], *axes_fields, *vectors, eps, center))
     job, padded = Job(threads), round_up(shape[-1], norm.STEP)
-    job.add(compiled(norm.norm_rows), arguments, prod(lengths), padded + 256, 12 * padded)
+    job.add(compiled(norm.norm_rows), arguments, prod(lengths), padded + 256, 12 * (padded + norm.STEP))
     return job.finish()

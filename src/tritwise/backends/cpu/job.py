@@ -9,8 +9,9 @@ import numpy as np
 
 from tritwise.backends.cpu import compiler
 from tritwise.backends.cpu.memory import ALIGNMENT, address_of, round_up
-from tritwise.backends.cpu.pool import STAGE_BYTES, Pool
+from tritwise.backends.cpu.pool import MAX_UNITS, STAGE_BYTES, Pool
 from tritwise.backends.cpu.simd.language import field_is_float
+from tritwise.errors import ShapeError
 from tritwise.machine import get_threads
 
 # Costs are in bytes of memory traffic, or in arithmetic that takes as long: about 0.05 ns each.
@@ -55,6 +56,8 @@ class Job:
 
     def add(self, kernel: int, arguments: Any, units: int, unit_cost: int, scratch_bytes: int = 0) -> None:
         """A stage: `kernel` runs on ranges of `units`, when the stage before has finished."""
+        if units >= MAX_UNITS:
+            raise ShapeError(f"{units} rows are too many for one call; the limit is {MAX_UNITS - 1}.")
         self._stages.append((kernel, arguments, units, -(-CLAIM_COST // max(1, unit_cost))))
         self._costs.append(units * unit_cost)
         self._scratch_bytes = max(self._scratch_bytes, scratch_bytes)
@@ -66,8 +69,8 @@ class Job:
         self._words, start, at = self._memory.data.cast("B").cast("q"), address_of(self._memory), table
         self._blanks: dict[int, list[tuple[int, int]]] = defaultdict(list)
         for index, (kernel, arguments, units, grain) in enumerate(self._stages):
-            struct.pack_into("4q", self._memory, index * STAGE_BYTES, kernel, start + at, units, grain)
-            struct.pack_into(_layout(type(arguments)), self._memory, at, *arguments)
+            struct.pack_into("4q", self._words, index * STAGE_BYTES, kernel, start + at, units, grain)
+            struct.pack_into(_layout(arguments.__class__), self._words, at, *arguments)
             for word, value in enumerate(arguments, at // 8):
                 if type(value) is int and value > 1 << _TAG - 1:
                     which = (value + (1 << _TAG - 1) >> _TAG) - 2

@@ -25,6 +25,7 @@ from tritwise.backends.cpu.simd.threads import call, exchange_if, fetch_add, pau
 # Byte offsets in the shared state. What different threads write lies on different cache lines.
 UNCLAIMED, CURRENT, GRAIN, UNFINISHED = 0, 8, 16, 128
 RUNNING, END, THREADS, SCRATCH, SCRATCH_BYTES, YIELD, STOP = range(256, 312, 8)
+MAX_UNITS = 1 << 31  # UNCLAIMED holds first * MAX_UNITS + end
 PAUSES = 2000  # about 50 us; after that a waiting thread offers its core to others
 IDLE_YIELDS = 1000  # about half a millisecond without a job, and a worker sleeps
 
@@ -56,17 +57,24 @@ def _open(state: int, at: int) -> None:
 
 @inline
 def _work(state: int, thread: int) -> bool:
-    """Run a share of the open stage, if any is left. Shares shrink towards the end, to finish together."""
-    left = peek(state + UNCLAIMED)
-    if left == 0:
+    """Run a share of the open stage, if any is left.
+
+    Shares shrink, so that threads finish together. Odd threads take theirs from the far end: with two
+    threads, each then meets the same data again and again, and keeps it in its own cache.
+    """
+    unclaimed = peek(state + UNCLAIMED)
+    first, end = divmod(unclaimed, MAX_UNITS)
+    if first == end:
         return False
     # The stage may change until the claim succeeds, so only its grain is read early: any value is safe.
+    left = end - first
     share = min(left, max(1, peek(state + GRAIN), left // (2 * get(int64, state + THREADS))))
-    if exchange_if(state + UNCLAIMED, left, left - share):
-        at = get(int64, state + CURRENT)
+    rest = unclaimed - share if thread & 1 else unclaimed + share * MAX_UNITS
+    if exchange_if(state + UNCLAIMED, unclaimed, rest):
+        at, start = get(int64, state + CURRENT), end - share if thread & 1 else first
         stage = read(Stage, at)
         scratch = get(int64, state + SCRATCH) + thread * get(int64, state + SCRATCH_BYTES)
-        call(stage.kernel, (stage.arguments, stage.units - left, stage.units - left + share, scratch))
+        call(stage.kernel, (stage.arguments, start, start + share, scratch))
         if fetch_add(state + UNFINISHED, -share) == share:
             _open(state, at + STAGE_BYTES)
     return True
@@ -99,15 +107,14 @@ class Pool:
     def __init__(self) -> None:
         self.lock = threading.Lock()
         self._state = Buffer(512, zeroed=True)
-        self._words = memoryview(self._state.array).cast("q")
+        self._words = self._state.array.data.cast("q")
         self._workers: list[tuple[threading.Thread, threading.Lock]] = []
         self._scratch = self.workspace = Buffer(0)  # per thread, and shared by the stages of a job
         self._serve = ctypes.CFUNCTYPE(None, *[ctypes.c_void_p] * 4)(compiled(serve))
-        system = (
-            ctypes.windll.kernel32.SwitchToThread
-            if sys.platform == "win32"
-            else ctypes.CDLL(None).sched_yield
-        )
+        if sys.platform == "win32":
+            system = ctypes.windll.kernel32.SwitchToThread
+        else:
+            system = ctypes.CDLL(None).sched_yield
         self._words[YIELD // 8] = ctypes.cast(system, ctypes.c_void_p).value or 0
         self.run = partial(self._serve, self._state.address, 0)  # the stages from one address to another
         self.arrangement = object()  # a new one whenever a job that was fitted to the pool no longer is

@@ -32,7 +32,7 @@ NOTHING = Rows(0, 0)
 
 class Input(NamedTuple):
     rows: Rows
-    count: int
+    count: int  # type: ignore[assignment]
     gain: int = 0  # the address of an RMS norm's, if there is one
     eps: float = 0.0
 
@@ -56,7 +56,7 @@ class Output(NamedTuple):
 
 
 def rows_of(matrix: np.ndarray) -> Rows:
-    return Rows(address_of(matrix), *matrix.strides, KINDS[matrix.dtype])
+    return Rows(address_of(matrix), matrix.strides[0], matrix.strides[1], KINDS[matrix.dtype])
 
 
 def matrix_fields(w: int, layout: Layout) -> tuple[int, ...]:

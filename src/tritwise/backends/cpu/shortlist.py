@@ -92,7 +92,7 @@ class Shortlist:
             # The exact logits of any k rows bound the k-th largest from below; take the k likeliest.
             highest = adjust(highest, sampling, own_token, ids)
             k = min(sampling.top_k if sampling.temperature else 1, len(ids))
-            likely = np.argpartition(highest, -k)[-k:] if k > 1 else highest.argmax(keepdims=True)
+            likely = np.argpartition(highest, -k)[-k:] if k > 1 else highest.argmax(0, keepdims=True)
             least = adjust(self._exact(x, likely), sampling, own_token, likely).min()
             ids = np.flatnonzero(highest >= least)
         return sample(self._exact(x, ids), sampling, own_token, ids)

@@ -7,7 +7,7 @@ Tiling  A unit is a band of weights, which stays in cache while every token pass
 """
 
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any
 
 from numba import float32, int8, int32, uint16
 
@@ -15,7 +15,16 @@ from tritwise.backends.cpu.compiler import Kernel
 from tritwise.backends.cpu.kernels import epilogue
 from tritwise.backends.cpu.simd.floats import BF16, F16, WIDTH, from_half
 from tritwise.backends.cpu.simd.isa import LANES
-from tritwise.backends.cpu.simd.language import Static, get, helper, inline, prefetch, put, read
+from tritwise.backends.cpu.simd.language import (
+    Static,
+    get,
+    helper,
+    inline,
+    joined_record,
+    prefetch,
+    put,
+    read,
+)
 from tritwise.backends.cpu.simd.vector import (
     Vec,
     fma,
@@ -43,7 +52,7 @@ class DenseTile(Static):
     rows: int
 
 
-DenseProduct = NamedTuple(  # type: ignore[misc]
+DenseProduct: Any = joined_record(
     "DenseProduct",
     [*epilogue.FIELDS, *[(name, int) for name in ("w", "w_row_stride", "columns", "x", "padded")]],
 )

@@ -1,13 +1,13 @@
 """Reading single columns and rows of a matrix in panels, whose layout `panels.py` gives."""
 
-from typing import Any, NamedTuple
+from typing import Any
 
 from numba import float32, int32, uint16
 
 from tritwise.backends.cpu.compiler import Kernel
 from tritwise.backends.cpu.kernels import epilogue
 from tritwise.backends.cpu.simd.floats import from_half
-from tritwise.backends.cpu.simd.language import get, inline, put, read
+from tritwise.backends.cpu.simd.language import get, inline, joined_record, put, read
 from tritwise.backends.cpu.simd.tile import PANEL
 from tritwise.backends.cpu.simd.vector import Vec, convert, fma, lane, load
 
@@ -46,7 +46,7 @@ def write_panel(a: Any, y: Vec, row: int, panel: int, spare: int) -> None:
         epilogue.finish(a, y, row, panel * PANEL, a.outputs - panel * PANEL, spare)
 
 
-Lookup = NamedTuple(  # type: ignore[misc]
+Lookup: Any = joined_record(
     "Lookup", [*MATRIX_FIELDS, ("columns", int), ("indices", int), ("out", int), ("out_stride", int)]
 )
 

@@ -10,7 +10,7 @@ from numba import float32
 
 from tritwise.backends.cpu.compiler import Kernel
 from tritwise.backends.cpu.simd.floats import F32, WIDTH, load_floats, read_row, store_floats
-from tritwise.backends.cpu.simd.language import get, inline, prefetch, read
+from tritwise.backends.cpu.simd.language import get, helper, inline, prefetch, read
 from tritwise.backends.cpu.simd.vector import Vec, fma, load, store, sum_of, zeros
 
 STEP = 2 * WIDTH  # two vectors at a time hide the latency of the sums
@@ -96,16 +96,27 @@ def _normalise(a: NormedRows, x: int, out: int, scratch: int, weight: int, bias:
         store_floats(out + i * a.out_stride, a.kind, a.out_stride, a.columns - i, y)
 
 
+@helper
+def _vector(
+    source: int, kind: int, stride: int, columns: int, default: float, scratch: int, place: int
+) -> int:
+    """The address of a weight or bias as whole vectors of float32."""
+    if source and kind == F32 and stride == 4 and columns % WIDTH == 0:
+        return source
+    target = scratch + place * 4 * (columns + WIDTH)
+    for i in range(0, columns, WIDTH):
+        absent = zeros(float32, 1, 1, WIDTH) + default
+        store(
+            target + 4 * i, load_floats(source + i * stride, kind, stride, columns - i) if source else absent
+        )
+    return target
+
+
 def norm_rows() -> Kernel:
     def kernel(arguments: int, first: int, end: int, scratch: int) -> None:
         a = read(NormedRows, arguments)
-        padded = (a.columns + WIDTH - 1) // WIDTH * WIDTH
-        weight, bias = scratch + 4 * padded, scratch + 8 * padded
-        read_row(bias, padded, a.bias, a.bias_kind, a.bias_stride, a.columns if a.bias else 0)
-        if a.weight:
-            read_row(weight, padded, a.weight, a.weight_kind, a.weight_stride, a.columns)
-        for at in range(weight, weight if a.weight else bias, 4 * WIDTH):
-            store(at, zeros(float32, 1, 1, WIDTH) + 1.0)
+        weight = _vector(a.weight, a.weight_kind, a.weight_stride, a.columns, 1.0, scratch, 1)
+        bias = _vector(a.bias, a.bias_kind, a.bias_stride, a.columns, 0.0, scratch, 2)
         rest, inner = divmod(first, a.inner)
         outer, middle = divmod(rest, a.middle)
         for _ in range(first, end):

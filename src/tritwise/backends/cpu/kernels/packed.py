@@ -7,7 +7,7 @@ Tiling    For few tokens, a unit is one tile of panels, read straight from memor
 Overflow  A span is summed exactly in int32: see simd/dot.py, and MAX_COLUMNS.
 """
 
-from typing import NamedTuple
+from typing import Any
 
 from numba import float32, int32, uint16
 
@@ -17,7 +17,7 @@ from tritwise.backends.cpu.kernels.matrix import LINE, MATRIX_FIELDS, group_head
 from tritwise.backends.cpu.kernels.prepare import LIMB_COUNT, MULTIPLIERS, OFFSET, STEP, TOTAL
 from tritwise.backends.cpu.simd.dot import dot
 from tritwise.backends.cpu.simd.floats import from_half
-from tritwise.backends.cpu.simd.language import helper, inline, prefetch, read
+from tritwise.backends.cpu.simd.language import helper, inline, joined_record, prefetch, read
 from tritwise.backends.cpu.simd.tile import NOTE_BYTES, PANEL, Tile
 from tritwise.backends.cpu.simd.vector import (
     Vec,
@@ -37,7 +37,7 @@ CHAIN = 192  # float32 additions before a sum starts afresh: two levels keep the
 BAND = 4096  # offset in scratch of the spread codes; before them lie a tile's sums
 SPREAD_HEADER = 2 * LINE  # scales and minimums as float32
 
-Product = NamedTuple(  # type: ignore[misc]
+Product: Any = joined_record(
     "Product",
     [
         *epilogue.FIELDS,

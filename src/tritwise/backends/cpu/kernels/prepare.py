@@ -160,7 +160,7 @@ def _take_outliers(at: int, count: int, outliers: int) -> None:
 
 @inline
 def begin_row(a: Source, row: int, at: int) -> float:
-    """Bring a row to `at`, normed and without its outliers. Under PER_TOKEN, gives the inverse of its step."""
+    """Bring a row to `at`, normed and without outliers. Under PER_TOKEN, gives the inverse of its step."""
     _normed_row(a, row, at)
     if a.rule == LIMBS:
         _take_outliers(at, a.padded, a.outliers + 8 * row * (a.padded + 1))

@@ -11,7 +11,7 @@ Rounding  Activations are int16, and a block's step makes their magnitudes add u
 """
 
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any
 
 from numba import float32, int16, int32, int64, uint32
 
@@ -21,7 +21,7 @@ from tritwise.backends.cpu.kernels.epilogue import FIELDS
 from tritwise.backends.cpu.kernels.matrix import LINE, MATRIX_FIELDS, group_header, write_panel
 from tritwise.backends.cpu.simd.floats import ROUNDER, magnitude_bits
 from tritwise.backends.cpu.simd.isa import LANES
-from tritwise.backends.cpu.simd.language import Static, get, inline, prefetch, put, read
+from tritwise.backends.cpu.simd.language import Static, get, inline, joined_record, prefetch, put, read
 from tritwise.backends.cpu.simd.tile import PANEL
 from tritwise.backends.cpu.simd.vector import (
     Vec,
@@ -113,7 +113,7 @@ def prepare_tables() -> Kernel:
     return kernel
 
 
-TableProduct = NamedTuple(  # type: ignore[misc]
+TableProduct: Any = joined_record(
     "TableProduct",
     [*FIELDS, *MATRIX_FIELDS, *[(name, int) for name in ("outliers", "x", "block", "panels", "band")]],
 )

@@ -125,9 +125,7 @@ class _Multiplies(Emitter):
     def dot(self, totals: list[ir.Value], x_at: ir.Value, factor_at: ir.Value) -> None:
         """Update `totals`, which has a register for each token and each part."""
         tile, planes, parts = self.tile, _planes(self.tile), range(len(self.parts))
-        width = (
-            ISA.registers // 8
-        )  # parts go a few at a time, so that their partial sums fit in the registers
+        width = ISA.registers // 8  # parts at a time, so that their partial sums fit in the registers
         for first, stretch in product(parts[::width], self.stretches(planes)):
             some = parts[first : first + width]
             cells = [[token * len(parts) + part for part in some] for token in range(tile.tokens)]

@@ -29,12 +29,12 @@ ISAS = (  # best first
     Isa("neon", "neon", 4, 32, "portable"),
     Isa("generic", "", 4, 16, "portable"),
 )
-CPU_NAME: str = config.CPU_NAME or binding.get_host_cpu_name()  # type: ignore[attr-defined]
+CPU_NAME: str = config.CPU_NAME or binding.get_host_cpu_name()
 
 
 def _features() -> frozenset[str]:
     """What Numba will let LLVM use, which can be less than the processor has."""
-    listed = config.CPU_FEATURES  # type: ignore[attr-defined]
+    listed = config.CPU_FEATURES
     listed = get_host_cpu_features() if listed is None else listed
     found = {feature[1:] for feature in listed.split(",") if feature.startswith("+")}
     if binding.get_process_triple().startswith(("aarch64", "arm64")):  # LLVM lists no features on macOS

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from functools import cache
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 from llvmlite import ir
 from numba import types
@@ -116,6 +116,11 @@ class _StaticAttributes(AttributeTemplate):
 @lower_getattr_generic(StaticType)
 def _static_attribute(context: Any, builder: Any, static: StaticType, _: Any, name: str) -> ir.Value:
     return I64(int(getattr(static.value, name)))
+
+
+def joined_record(name: str, fields: list[tuple[str, type]]) -> Any:
+    """A NamedTuple whose fields come in part from shared lists, which a type checker cannot follow."""
+    return NamedTuple(name, fields)
 
 
 def field_is_float(record: type) -> Sequence[bool]:

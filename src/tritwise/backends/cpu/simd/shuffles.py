@@ -64,7 +64,7 @@ class Shuffles(Emitter):
             for index in range(tile.block // tile.word):
                 sums = self.word(self.words(range(first, first + 4), index), x_at, 8 * tile.word * index)
                 for token, own in enumerate(halves):
-                    both = self.zipped(*sums[2 * token : 2 * token + 2], 1)
+                    both = self.zipped(sums[2 * token], sums[2 * token + 1], 1)
                     own[:] = [
                         b.add(total, self.pairs(new, weights)) for total, new in zip(own, both, strict=True)
                     ]
