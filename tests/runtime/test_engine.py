@@ -19,7 +19,7 @@ from tritwise.runtime.engine import HOST_SHARED_ROWS, Engine
 from tritwise.runtime.options import Options
 from tritwise.runtime.request import MAX_UNREAD, Request
 from tritwise.runtime.stream import Stream, read_all
-from tritwise.step import MAX_OUTPUTS, MAX_ROWS, MAX_SLOTS, PAGE_TOKENS, PREVIOUS, Result
+from tritwise.step import EMPTY, MAX_OUTPUTS, MAX_ROWS, MAX_SLOTS, PAGE_TOKENS, PREVIOUS, Result
 from tritwise.text.reader import ReplyReader
 
 VOCABULARY = 1000
@@ -89,8 +89,34 @@ class Checksums(Program):
         return sum(len(step.tokens) for step in self.steps)
 
 
-def make_engine(queues, **limits):
-    return Engine(Checksums(queues, **limits), SimpleNamespace(cache_bytes_per_token=1 << 16))
+class RecurrentChecksums(Checksums):
+    """A state is the list of tokens that it has seen, which must be those in the sequence's pages."""
+
+    def __init__(self, queues, most_pages=10**6, most_states=10**6):
+        super().__init__(queues, most_pages)
+        self.states, self.most_states = [], most_states
+
+    def reserve_states(self, states):
+        if states > self.most_states:
+            raise DeviceError("out of memory")
+        self.states += [None] * (states - len(self.states))
+
+    def run(self, step):
+        result = super().run(step)
+        named = [state for each in step.segments for state in {each.state_in, each.state_out}]
+        for segment in step.segments:
+            held = self.cache[list(segment.pages)].ravel()[: segment.start + len(segment.tokens)].tolist()
+            assert ([] if segment.state_in == EMPTY else self.states[segment.state_in]) == held[
+                : segment.start
+            ]
+            assert segment.state_out >= 0 and named.count(segment.state_out) == 1
+            self.states[segment.state_out] = held
+        return result
+
+
+def make_engine(queues, recurrent=False, **limits):
+    program = (RecurrentChecksums if recurrent else Checksums)(queues, **limits)
+    return Engine(program, SimpleNamespace(cache_bytes_per_token=1 << 16, state_bytes=recurrent << 30))
 
 
 @pytest.fixture(params=[False, True], ids=["blocking", "queueing"])
@@ -284,9 +310,13 @@ ACTIONS = st.lists(
 )
 
 
+@pytest.mark.parametrize("most_states", [None, 2, 1000])
 @given(ACTIONS, st.booleans(), st.sampled_from([7, 12, 1000]), st.booleans())
-def test_any_interleaving_gives_each_request_its_own_tokens(actions, queues, most_pages, keep_idle):
-    engine = make_engine(queues, most_pages=most_pages)
+def test_any_interleaving_gives_each_request_its_own_tokens(
+    most_states, actions, queues, most_pages, keep_idle
+):
+    recurrent = {"recurrent": True, "most_states": most_states} if most_states else {}
+    engine = make_engine(queues, most_pages=most_pages, **recurrent)
     engine.cache.idle_bytes *= keep_idle
     started = [(start(engine, [0], 3), [0])]
     for action, which, size in actions:
@@ -309,3 +339,6 @@ def test_any_interleaving_gives_each_request_its_own_tokens(actions, queues, mos
         assert reply.finish_reason != "length" or len(prompt + reply.tokens) == stream.request.limit
     score(engine, [1], 0)
     assert engine.cache.pages_in_use == 0
+    if recurrent:
+        idle = [*engine.cache._free_states, *engine.cache._snapshots.values()]
+        assert sorted(idle) == list(range(engine.cache.states))

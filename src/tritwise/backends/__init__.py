@@ -11,6 +11,7 @@ from typing import Any
 
 from tritwise.backends.base import Backend
 from tritwise.errors import DeviceError
+from tritwise.plan import Plan
 
 KINDS = ("cuda", "webgpu", "cpu")  # in the order that "auto" prefers them
 
@@ -29,6 +30,16 @@ def get_backend(device: Any) -> Backend:
             backend = import_module(f"{__name__}.{kind}").connect(which)
             _backends[name] = _backends.setdefault(backend.name, backend)
     return _backends[name]
+
+
+def backend_for(plan: Plan, device: Any) -> Backend:
+    """As `get_backend`, but "auto" passes over the devices that lack an op of `plan`."""
+    for name in _hardware() if str(device) == "auto" else [device]:
+        backend = get_backend(name)
+        if plan.extensions <= backend.extensions:
+            break
+    backend.require(plan)
+    return backend
 
 
 def devices() -> list[str]:

@@ -38,6 +38,7 @@ def check(
 
 def _check_device(device: str, cases: list["Case"]) -> bool:
     from tritwise.conformance import Mismatch
+    from tritwise.conformance.plans import Skipped
 
     print(f"{device}: {get_backend(device).describe()}", flush=True)
     failures = 0
@@ -48,11 +49,13 @@ def _check_device(device: str, cases: list["Case"]) -> bool:
                 case.run(device)
             except (Mismatch, TritwiseError) as error:
                 problems.append(f"    FAILED {case}: {error}")
+                failures += 1
+            except Skipped as reason:
+                problems.append(f"    skipped {case}: {reason}")
         print(
             f"  {kernel}: {len(own) - len(problems)} of {len(own)} cases agree",
             *problems,
             sep="\n",
             flush=True,
         )
-        failures += len(problems)
     return not failures

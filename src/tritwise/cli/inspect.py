@@ -53,6 +53,8 @@ def _facts(checkpoint: "Checkpoint") -> dict[str, Any]:
         "formats": dict(Counter(tensor.format for tensor in tensors).most_common()),
         "weight_bytes": sum(tensor.nbytes for tensor in tensors),
         "cache_bytes_per_token": plan.cache_bytes_per_token,
+        "state_bytes": plan.state_bytes,
+        "rotated_matrices": len(checkpoint.rotations),
         "tokenizer": tokenizer is not None,
         "chat_template": bool(tokenizer and tokenizer.template),
         "stop_tokens": sorted(tokenizer.stops) if tokenizer else [],

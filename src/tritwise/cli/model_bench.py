@@ -38,9 +38,11 @@ def bench_model(
         raise ArgumentError(f"Unknown logits {logits!r}. Choose from {', '.join(LOGITS)}.")
     if min(prompt, tokens, depth, repeats - 1) < 0 or max(prompt, tokens, depth) > MAX_TOKENS:
         raise ArgumentError(f"Token counts must be from 0 to {MAX_TOKENS}, and repeats at least 1.")
-    backend, checkpoint = get_backend(device), open_checkpoint(model)
+    get_backend(device)  # a wrong device should not cost a download
+    checkpoint = open_checkpoint(model)
     context = max(checkpoint.config.context, depth + max(prompt, tokens) + 1)  # llama-bench allows it too
     loaded = Model(replace(checkpoint, config=replace(checkpoint.config, context=context)), device)
+    backend = get_backend(loaded.device)
     result: dict[str, Any] = {
         "model": model,
         "device": backend.name,

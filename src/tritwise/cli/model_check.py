@@ -25,7 +25,7 @@ TEXT = (
 
 def check_model(model: str, device: str = "auto") -> bool:
     loaded = load(model, device)
-    print(f"{loaded.checkpoint.name} on {get_backend(device).describe()}")
+    print(f"{loaded.checkpoint.name} on {get_backend(loaded.device).describe()}")
     passed = True
     for name, value, limit in _checks(loaded):
         passed &= (holds := bool(value <= limit))

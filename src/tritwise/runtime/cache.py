@@ -4,11 +4,12 @@ Pages whose tokens are known form a tree, in which a path from the root spells a
 shares the full pages on its path. A page that nobody uses stays in the tree until its room is wanted.
 """
 
+from collections.abc import Collection
 from dataclasses import dataclass, field
 
 from tritwise.backends.base import Program
 from tritwise.errors import DeviceError
-from tritwise.step import PAGE_TOKENS
+from tritwise.step import EMPTY, PAGE_TOKENS
 
 IDLE_BYTES = 128 << 20  # the cache does not grow while it holds this much that nobody uses
 
@@ -30,6 +31,11 @@ class Lease:
     table: tuple[int, ...] = ()  # their indices
     shared: int = 0  # how many of them are in the tree
     length: int = 0  # positions that hold keys and values, or will once the submitted steps have run
+    # For a model with recurrent layers; see `snapshots.py`:
+    state: int = EMPTY  # holds the state after `length` tokens
+    owns_state: bool = False  # whether it may be written
+    marks: set[int] = field(default_factory=set)  # lengths at which a segment must end, for a snapshot
+    passing: Page | None = None  # has the snapshot that the next one replaces
 
 
 class PageCache:
@@ -50,8 +56,11 @@ class PageCache:
     def pages_in_use(self) -> int:
         return self.capacity - len(self._free) - len(self._idle)
 
-    def lease(self, prefix: list[int]) -> Lease:
-        """Start a sequence with as much of `prefix` as is cached."""
+    def begin_step(self) -> None:
+        """The segments of another step follow."""
+
+    def lease(self, prefix: list[int], turn_ends: Collection[int] = ()) -> Lease:
+        """Start a sequence with as much of `prefix` as is cached. `turn_ends` are token ids."""
         lease, parent = Lease(), self._root
         while True:
             wanted = prefix[lease.length : lease.length + PAGE_TOKENS]
@@ -69,13 +78,17 @@ class PageCache:
             self._unlink(best)
         return lease
 
-    def extend(self, lease: Lease, length: int) -> None:
-        """Make room for positions up to `length` and count them as written, or raise DeviceError."""
+    def advance(self, lease: Lease, tokens: list[int], length: int) -> tuple[int, int]:
+        """Make room for positions up to `length` and count them as written, or raise DeviceError.
+
+        Gives the states that the segment reads and writes. `tokens` are those that may be offered to others.
+        """
         while (missing := -(-length // PAGE_TOKENS) - len(lease.pages)) > 0:
             page = Page(self._allocate(missing))
             lease.pages.append(page)
             lease.table += (page.index,)
         lease.length = length
+        return EMPTY, 0
 
     def share(self, lease: Lease, tokens: list[int], length: int) -> None:
         """Offer the full pages among the first `length` positions to other sequences."""

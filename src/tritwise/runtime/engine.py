@@ -16,6 +16,7 @@ from tritwise.runtime.cache import Lease, PageCache
 from tritwise.runtime.interrupts import HeldInterrupt
 from tritwise.runtime.request import Request, Token
 from tritwise.runtime.scheduler import Scheduler
+from tritwise.runtime.snapshots import SnapshotCache
 from tritwise.step import MAX_OUTPUTS, MAX_ROWS, Result, Segment, Step
 
 # A CPU takes seconds over MAX_ROWS, which the requests that are streaming would feel.
@@ -32,7 +33,11 @@ class _Flight(NamedTuple):
 class Engine:
     def __init__(self, program: Program, plan: Plan) -> None:
         self.program = program
-        self.cache = PageCache(program, plan.cache_bytes_per_token)
+        self.cache = (
+            SnapshotCache(program, plan.cache_bytes_per_token, plan.state_bytes)
+            if plan.state_bytes
+            else PageCache(program, plan.cache_bytes_per_token)
+        )
         self.scheduler = Scheduler(self.cache, MAX_ROWS if program.queues else HOST_SHARED_ROWS)
         self._flight: _Flight | None = None
         self._turn = threading.Lock()
@@ -88,8 +93,9 @@ class Engine:
                     end = min(len(tokens), start + rows, max(start, first) + MAX_OUTPUTS)
                     outputs = max(0, end - max(start, first))
                     with HeldInterrupt():
-                        self.cache.extend(lease, end)
-                        segment = Segment(0, start, tokens[start:end], lease.table, outputs)
+                        self.cache.begin_step()
+                        states = self.cache.advance(lease, [], end)
+                        segment = Segment(0, start, tokens[start:end], lease.table, outputs, None, *states)
                         logits = self.program.submit(Step([segment], logits=outputs > 0))().logits
                     if logits is not None and outputs:
                         take(end - outputs, logits)

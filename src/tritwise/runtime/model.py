@@ -9,7 +9,7 @@ from typing import Any, get_args, overload
 
 import numpy as np
 
-from tritwise.backends import get_backend
+from tritwise.backends import backend_for, get_backend
 from tritwise.backends.base import Backend
 from tritwise.checkpoints.checkpoint import Checkpoint
 from tritwise.errors import ArgumentError, DeviceError, DTypeError, ModelError
@@ -77,9 +77,9 @@ class Model:
             checkpoint = replace(checkpoint, config=replace(checkpoint.config, context=int(context)))
         self.checkpoint, self.config = checkpoint, checkpoint.config
         self.defaults: Options = recommended_options(checkpoint)
-        backend = get_backend(device)
-        self.device = backend.name
         plan = record(checkpoint, activations)
+        backend = backend_for(plan, device)
+        self.device = backend.name
         _check_memory(checkpoint, plan, backend)
         show_compilation()
         self.engine = Engine(backend.compile(plan), plan)
@@ -211,7 +211,7 @@ def _check_count(name: str, value: Any, least: int, most: int | None) -> None:
 
 def _check_memory(checkpoint: Checkpoint, plan: Plan, backend: Backend) -> None:
     needed = sum(tensor.nbytes for tensor in checkpoint.tensors.values())
-    needed += PAGE_TOKENS * plan.cache_bytes_per_token
+    needed += PAGE_TOKENS * plan.cache_bytes_per_token + plan.state_bytes
     if needed > (free := backend.free_memory()):
         raise DeviceError(
             f"{checkpoint.name} needs {needed / 1e9:.2f} GB, but {backend.name} has "

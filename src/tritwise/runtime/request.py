@@ -42,6 +42,7 @@ class Request:
         self.tokens = list(prompt)  # grows by each token that is drawn
         self.prompt_tokens = len(prompt)
         self.cached_tokens = 0  # of the prompt, found in the cache
+        self.turn_ends = stop_tokens
         self.limit = len(prompt) + max_tokens
         self.wants_logits, self.wants_logprobs = logits, logprobs
         self.output: deque[Token] = deque()

@@ -36,6 +36,7 @@ class Scheduler:
 
     def schedule(self) -> Batch:
         self._retire()
+        self.cache.begin_step()
         batch: Batch = []
         rows, index = self.max_rows, 0
         while rows > 0 and (index < len(self.running) or self._admit()):
@@ -81,7 +82,8 @@ class Scheduler:
         request = next((r for r in self.waiting if not r.output and not r.in_flight), None)
         if request is None:
             return False
-        request.lease = self.cache.lease(request.tokens[:-1])  # the last token must run, for its logits
+        prefix = request.tokens[:-1]  # the last token must run, for its logits
+        request.lease = self.cache.lease(prefix, request.turn_ends)
         request.slot = self._free_slots.pop()
         if len(request.tokens) == request.prompt_tokens:
             request.cached_tokens = request.lease.length
@@ -101,16 +103,16 @@ class Scheduler:
         lease, known = request.lease, len(request.tokens)
         start = lease.length
         if start < known:
-            tokens = request.tokens[start : start + rows]
+            tokens = request.tokens[start : min([start + rows, *(m for m in lease.marks if m > start)])]
         elif known + 1 < request.limit:  # look ahead: the device has the token that we have yet to see
             tokens = [PREVIOUS]
         else:
             return None
         end = start + len(tokens)
-        self.cache.extend(lease, end)
+        states = self.cache.advance(lease, request.tokens, end)
         # Later segments of this very step may read a prompt's pages, so a common prefix is computed once.
         self.cache.share(lease, request.tokens, end if len(tokens) > 1 else start)
         if end < known:
-            return Segment(request.slot, start, tokens, lease.table, 0)
+            return Segment(request.slot, start, tokens, lease.table, 0, None, *states)
         request.in_flight += 1
-        return Segment(request.slot, start, tokens, lease.table, 1, request.sampling(end))
+        return Segment(request.slot, start, tokens, lease.table, 1, request.sampling(end), *states)
