@@ -32,9 +32,9 @@ from tritwise.conformance import CASES
 shared = np.zeros(0, np.int32)
 
 
-def load(addresses, dtype):
-    everywhere = np.ones(addresses.shape, bool)
-    return interpreter._interpreter.load(addresses, everywhere, np.zeros(addresses.shape, dtype), dtype)
+def load(addresses, dtype, live=1):
+    mask = np.full(addresses.shape, live != 0)
+    return interpreter._interpreter.load(addresses, mask, np.zeros(addresses.shape, dtype), dtype)
 
 
 def as_bytes(words, dtype):
@@ -50,11 +50,17 @@ def run_assembly(code, *operands):
         assert size <= 0 or address % 16 == size % 16 == 0
         ctypes.string_at(address, max(size, 0))
         return [np.zeros(1, np.int32)]
-    if "ld.global.L1" in code:
+    if "ld.global" in code and "v4" in code:
         assert not (operands[0] % 16).any()
-        return [load(operands[0] + np.uint64(4 * i), np.dtype(np.int32)) for i in range(4)]
+        return [load(operands[0] + np.uint64(4 * i), np.dtype(np.int32), *operands[1:]) for i in range(4)]
+    if "st.global" in code or "red.global" in code:
+        addresses, bits, live = operands
+        if "red.global" in code:
+            bits = bits.view(np.float32) + load(addresses, np.dtype(np.float32), live)
+        interpreter._interpreter.store(*map(np.ascontiguousarray, (addresses, bits, live != 0)))
+        return [live]
     if "ld.global" in code:
-        return [load(operands[0], np.dtype(np.int16 if "b16" in code else np.int32))]
+        return [load(operands[0], np.dtype(np.int16 if "b16" in code else np.int32), *operands[1:])]
     if "staged" in code:
         shared = np.full(numbers[0] // 4, -1, np.int32)  # NaN
         return [np.zeros(1, np.int32)]
@@ -68,17 +74,23 @@ def run_assembly(code, *operands):
     if "dp4a" in code:
         products = as_bytes(operands[0], np.uint8) * as_bytes(operands[1], np.int8)
         return [products.sum(-1, dtype=np.int32) + operands[2]]
-    if "lop3" in code:
-        return [operands[0].view(np.int32) & operands[1] | operands[2]]
+    if "@p add.f32" in code:
+        registers = [*operands[: (count := len(set(re.findall(r"f32 \$(\d+)", code))))], *operands]
+        for mask, total, x in re.findall(r"(\d+); setp[^@]*@p add.f32 \$(\d+), \$\d+, \$(\d+)", code):
+            before = registers[int(total)]
+            registers[int(total)] = np.where(operands[-1] & int(mask), before + registers[int(x)], before)
+        return registers[:count]
     if "mul.rn" in code:
         return [operands[0] * operands[1]]
     if "mad.lo" in code:
         shift, mask, stride, addend, flip = (n & 255 for n in numbers)
         return [(operands[0] >> shift & mask) * stride + addend ^ flip]
-    if "prmt" in code:
-        _, selector, zero = numbers
-        pair = [as_bytes(operands[0], np.uint8)[..., selector >> shift & 3] for shift in (0, 8)]
-        levels = [(byte - (zero & 255)).astype(np.float16) for byte in pair]
+    if "rcp" in code:
+        return [1 / operands[0]]
+    if "f16x2" in code:
+        mask, base, _, zero = (np.uint32(n) for n in numbers)
+        pairs = (operands[0] & mask | base)[..., None].view(np.float16) - zero[None].view(np.float16)
+        levels = [pairs[..., 0], pairs[..., 1]]
         return levels if len(operands) == 1 else [level * operands[1] for level in levels]
     assert "sin.approx" in code, code
     return [np.sin(operands[0]), np.cos(operands[0])]
@@ -87,7 +99,7 @@ def run_assembly(code, *operands):
 def create_inline_asm(self, code, constraints, values, types, is_pure, pack):
     results = run_assembly(code, *np.broadcast_arrays(*(value.data for value in values)))
     handles = [
-        interpreter.TensorHandle(np.array(result).view(interpreter._get_np_dtype(kind.scalar)), kind.scalar)
+        interpreter.TensorHandle(np.array(result, order="C").view(interpreter._get_np_dtype(kind.scalar)), kind.scalar)
         for result, kind in zip(results, types, strict=True)
     ]
     return SimpleNamespace(get_result=handles.__getitem__)
@@ -146,6 +158,7 @@ def install():
     builder.get_bf16 = lambda self, value: cast(self, self.get_fp32(value), tl.bfloat16)
     interpreter.ReduceOps.apply_impl, interpreter._patch_lang_tensor = reduce, patch_tensor
     gpu._Constants = lambda record: record  # the interpreter computes with plain numbers
+    tl.constexpr.__rmod__ = lambda self, other: other % self.value
     tl.tuple.__radd__ = lambda self, other: (*other, *self)
     interpreter._patch_lang(ptx.wait.fn)  # once and for all: doing it at every call takes most of the time
     interpreter._patch_lang(tl.sum.fn)

@@ -13,10 +13,10 @@ from tritwise.backends.cuda.gpu import Gpu
 CARDS = {80: (108, 166912), 89: (128, 101376), 90: (132, 232448)}
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class CompilingGpu(Gpu):
     capability: int = 90
-    compiled: list = field(default_factory=list, compare=False)
+    compiled: list = field(default_factory=list)
 
     @classmethod
     def of(cls, capability, device="cpu"):

@@ -9,12 +9,12 @@ torch = pytest.importorskip("torch")
 pytest.importorskip("triton")
 
 from tests.cuda.offline import CARDS, CompilingGpu  # noqa: E402
-from tritwise.backends.cuda import message  # noqa: E402
 from tritwise.backends.cuda.backend import CudaBackend  # noqa: E402
 from tritwise.backends.cuda.forward import Forward  # noqa: E402
+from tritwise.backends.cuda.message import shape_of  # noqa: E402
 from tritwise.conformance.packed import random_matrix  # noqa: E402
 from tritwise.models.decoder import record  # noqa: E402
-from tritwise.models.synthetic import TINY, random_checkpoint  # noqa: E402
+from tritwise.models.synthetic import TINY_HYBRID, random_checkpoint  # noqa: E402
 from tritwise.step import Sampling, Segment, Step  # noqa: E402
 
 HOPPER_ONLY = "griddepcontrol", "cp.async.bulk", "wgmma"
@@ -43,7 +43,7 @@ def last_code(backend):
     ("coding", "rule", "m", "instruction"),
     [
         ("binary", "int8", 1, "dp4a"),
-        ("ternary", "float", 1, "lop3"),
+        ("ternary", "float", 1, "@p add.f32"),
         ("ternary", "int8", 512, ".f16.f16"),
         ("ternary_row", "int8_per_token", 16, ".s8.s8"),
         ("q4_k", "float", 16, ".bf16.bf16"),
@@ -70,11 +70,10 @@ def test_matmul(backend):
 
 def test_plan(backend):
     """The products have been compiled above, so only the other ops' kernels are."""
-    config = replace(TINY, family="qwen3", layers=1, head_dim=128, rope_dims=128)
-    forward = Forward(backend.gpu, record(random_checkpoint(config, "ternary")))
+    forward = Forward(backend.gpu, record(random_checkpoint(replace(TINY_HYBRID, head_dim=256), block=128)))
     forward._multiply = lambda op, values: torch.empty(len(values[op.x.x]), op.width)
     for tokens in [1], [1, 2]:
-        step = Step([Segment(0, 0, tokens, [0], 1, Sampling())])
-        forward.launch(message.shape_of(step, forward.tile_tokens))
+        forward.launch(shape_of(Step([Segment(0, 200, tokens, range(4), 1, Sampling())]), forward.limits))
+    attention, delta_net = {"store", "prompt", "decode", "merge"}, {"convolve", "recur", "gate"}
     names = {kernel.name.removesuffix("_kernel") for kernel in backend.gpu.compiled}
-    assert names == {"embed", "decode", "store", "prompt", "survey", "draw"}
+    assert names == {"embed", "rotate", "survey", "draw"} | attention | delta_net

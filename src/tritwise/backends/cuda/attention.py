@@ -1,12 +1,13 @@
 """Causal grouped-query attention on the paged cache, with the norms and rotation of queries and keys.
 
 The query heads that share a key head are rows of one tensor-core tile, so the cache is read once for all
-of them. Softmax is online, in base 2.
+of them. Softmax is online, in base 2. A page of the cache holds PAGE_TOKENS positions of every layer, each
+as [key heads, keys and values, position, head_dim].
 
 Prompts   One launch stores the step's keys and values. In a second, a program takes a run of tokens of one
           sequence, and walks its pages.
-Decoding  One launch. A long context is dealt out to several programs, and the last to finish merges their
-          results. Each has its first block of the cache in hand before the row's own vectors exist.
+Decoding  One launch while the context is a single block, which a program has in hand before the row's own
+          vectors exist. A longer one is dealt out to several programs, and a second launch merges them.
 """
 
 from dataclasses import dataclass
@@ -17,14 +18,15 @@ import triton
 import triton.language as tl
 
 from tritwise import step
-from tritwise.backends.cuda import cache, message, ptx
-from tritwise.backends.cuda.gpu import Gpu, constants, power_above, power_below
-from tritwise.backends.cuda.operands import arrives_last, inverse_rms
+from tritwise.backends.cuda import message, ptx
+from tritwise.backends.cuda.gpu import Gpu, ceil_div, constants, power_above
+from tritwise.backends.cuda.operands import inverse_rms
+from tritwise.backends.cuda.slabs import locate
 from tritwise.plan import Attention
 
 PAGE = tl.constexpr(step.PAGE_TOKENS)
-UNIT = tl.constexpr(cache.UNIT)
-MAX_SPLITS = 16
+MERGED = tl.constexpr(8)  # dimensions of a head that one warp merges
+MAX_SPLITS = 64
 TILE_ROWS = 64
 
 
@@ -37,16 +39,27 @@ class Heads:
     group: int  # query heads to a key head
     block_d: int
     block_g: int
+    gated: bool
+    row_width: int  # of qkv
 
     @classmethod
     def of(cls, op: Attention) -> "Heads":
         group = op.heads // op.kv_heads
         sizes = group, max(16, power_above(op.head_dim)), power_above(group)
-        return cls(op.heads, op.kv_heads, op.head_dim, len(op.rope.frequencies), *sizes)
+        return cls(op.heads, op.kv_heads, op.head_dim, len(op.rope.frequencies), *sizes, op.gated, op.qkv.width)
 
     @property
     def tile_rows(self) -> int:
         return max(TILE_ROWS, self.block_g)
+
+    @property
+    def first_block(self) -> int:
+        """Positions that a decoding program loads at its start: 64 KiB of keys and values."""
+        return 128 if self.block_d <= 128 else 64
+
+    @property
+    def block(self) -> int:
+        return self.first_block // 2
 
 
 class Turning(NamedTuple):
@@ -104,21 +117,21 @@ def _load_turned(heads: tl.tensor, live: tl.tensor, turning: tl.tuple, rotation:
 @triton.jit
 def _key_address(layer: tl.tuple, distance: tl.tensor, head: tl.tensor, place: tl.tensor, A: tl.constexpr) -> tl.tensor:
     """Of a place in a page. Its value lies PAGE * dim further on."""
-    return layer.origin + distance * UNIT + layer.start + (2 * head * PAGE + place) * A.dim
+    return locate(layer.origin, distance) + layer.start + (2 * head * PAGE + place) * A.dim
 
 
 @triton.jit
 def _store_own(
-    layer: tl.tuple, row: tl.tensor, distance: tl.tensor, head: tl.tensor, live: tl.tensor, position: tl.tensor, rotation: tl.tuple, A: tl.constexpr
+    layer: tl.tuple, row: tl.tensor, distance: tl.tensor, head: tl.tensor, live: tl.tensor, stored: tl.tensor, position: tl.tensor, rotation: tl.tuple, A: tl.constexpr
 ) -> tl.tuple:
-    """Put key heads `head` [heads, 1] of a row of qkv in the cache, and return the keys and values."""
+    """Return the keys and values of `head` [heads, 1] in a row of qkv, and put the `stored` ones in the cache."""
     d = tl.arange(0, A.block_d)[None, :]
     inside, heads = live & (d < A.dim), row + (A.heads + head) * A.dim
     value = tl.load(heads + A.kv_heads * A.dim + d, inside, 0.0).to(tl.float16)
     key = _load_turned(heads, live, layer.keys, rotation, A).to(tl.float16)
     at = _key_address(layer, distance, head, position % PAGE, A) + d
-    tl.store(at, key, inside)
-    tl.store(at + PAGE * A.dim, value, inside)
+    tl.store(at, key, inside & stored)
+    tl.store(at + PAGE * A.dim, value, inside & stored)
     return key, value
 
 
@@ -128,30 +141,40 @@ def _load_cache(
 ) -> tl.tuple:
     """Keys and values [BLOCK, BLOCK_D] from position `first` on, with zeros from `end` on."""
     place, d = tl.arange(0, BLOCK)[:, None], tl.arange(0, A.block_d)[None, :]
+    distance = tl.load(table + first // PAGE, first < end, 0)
     if BLOCK > PAGE:
-        distance = tl.load(table + first // PAGE + place // PAGE, first + place < end, 0)
-    else:
-        distance = tl.load(table + first // PAGE, first < end, 0)
-    at = _key_address(layer, distance, head, (first + place) % PAGE, A) + d
+        distance = tl.where(place < PAGE, distance, tl.load(table + first // PAGE + 1, first + PAGE < end, 0))
+    at = _key_address(layer, distance, head, first % PAGE + place % PAGE, A) + d
     inside = (first + place < end) & (d < A.dim)
     return tl.load(at, inside, 0.0), tl.load(at + PAGE * A.dim, inside, 0.0)
 
 
 @triton.jit
+def _write(out: tl.tensor, qkv: tl.tensor, row: tl.tensor, head: tl.tensor, d: tl.tensor, result: tl.tensor, live: tl.tensor, A: tl.constexpr) -> None:
+    column, inside = head * A.dim + d, live & (d < A.dim)
+    if A.gated:
+        result *= tl.sigmoid(tl.load(qkv + (row + 1) * A.row_width - A.heads * A.dim + column, inside))
+    tl.store(out + row * A.heads * A.dim + column, result, inside)
+
+
+@triton.jit
 def _attend(q: tl.tensor, block: tl.tuple, visible: tl.tensor, state: tl.tuple) -> tl.tuple:
-    """Take a block of keys and values into the running top score, total weight and weighted sum."""
+    """Take a block of keys and values into the running top score, weights and weighted sum.
+
+    The weights are summed across the block only at the end, since that needs the warps to meet.
+    """
     top, total, mixed = state
     scores = tl.where(visible, tl.dot(q, tl.trans(block[0])), -float("inf"))
     new_top = tl.maximum(top, tl.max(scores, 1, keep_dims=True))
     weights, fade = tl.exp2(scores - new_top), tl.exp2(top - new_top)
     mixed = tl.dot(weights.to(tl.float16), block[1], mixed * fade)
-    return new_top, total * fade + tl.sum(weights, 1, keep_dims=True), mixed
+    return new_top, total * fade + weights, mixed
 
 
 @triton.jit
-def _nothing_seen(ROWS: tl.constexpr, A: tl.constexpr) -> tl.tuple:
+def _nothing_seen(ROWS: tl.constexpr, BLOCK: tl.constexpr, A: tl.constexpr) -> tl.tuple:
     top = tl.full((ROWS, 1), -1e38, tl.float32)
-    return top, tl.zeros((ROWS, 1), tl.float32), tl.zeros((ROWS, A.block_d), tl.float32)
+    return top, tl.zeros((ROWS, BLOCK), tl.float32), tl.zeros((ROWS, A.block_d), tl.float32)
 
 
 @triton.jit
@@ -175,8 +198,8 @@ def store_kernel(
     position, table = _read_row(words, row)
     rotation, distance = _rotation(layer.keys, position, A), tl.load(table + position // PAGE)
     ptx.wait(HOPPER)
-    qkv += row * (A.heads + 2 * A.kv_heads) * A.dim
-    _store_own(layer, qkv, distance, head, (head < A.kv_heads) & (position >= 0), position, rotation, A)
+    live = (head < A.kv_heads) & (position >= 0)
+    _store_own(layer, qkv + row * A.row_width, distance, head, live, live, position, rotation, A)
 
 
 @triton.jit
@@ -195,21 +218,27 @@ def prompt_kernel(
     tiles += 2 * (tl.num_programs(1) - 1 - tl.program_id(1))  # the longest walks start first
     kv_head, first_row, count = tl.program_id(0), tl.load(tiles).to(tl.int32), tl.load(tiles + 1).to(tl.int32)
     start, table = _read_row(words, first_row)
-    index, d = tl.arange(0, ROWS)[:, None], tl.arange(0, A.block_d)[None, :]
+    index = tl.arange(0, ROWS)[:, None]
     token, head = index // A.group, kv_head * A.group + index % A.group
     rotation = _rotation(layer.queries, start + token, A)
     ptx.wait(HOPPER)
     if count == 0:
         return
-    heads = qkv + ((first_row + token) * (A.heads + 2 * A.kv_heads) + head) * A.dim
+    heads = qkv + (first_row + token) * A.row_width + head * A.dim
     q = _scaled(_load_turned(heads, token < count, layer.queries, rotation, A), A)
-    state = _nothing_seen(ROWS, A)
+    state = _nothing_seen(ROWS, BLOCK, A)
     tl.assume(start + count > 0)
     for first in range(0, start + count, BLOCK):
         block = _load_cache(layer, table, kv_head, first, start + count, BLOCK, A)
         state = _attend(q, block, first + tl.arange(0, BLOCK)[None, :] <= start + token, state)
-    at = out + ((first_row + token) * A.heads + head) * A.dim + d
-    tl.store(at, state[2] * (1 / state[1]), (token < count) & (d < A.dim))
+    result = state[2] * (1 / tl.sum(state[1], 1, keep_dims=True))
+    _write(out, qkv, first_row + token, head, tl.arange(0, A.block_d)[None, :], result, token < count, A)
+
+
+@triton.jit
+def _share(position: tl.tensor, FIRST: tl.constexpr, SPLITS: tl.constexpr) -> tl.tensor:
+    """How many of the positions before a row's own each split takes: whole pages."""
+    return tl.maximum(tl.cdiv(position, SPLITS * PAGE) * PAGE, FIRST)
 
 
 @triton.jit
@@ -219,80 +248,84 @@ def decode_kernel(
     qkv: tl.tensor,
     out: tl.tensor,
     parts: tl.tensor,
-    counters: tl.tensor,
     A: tl.constexpr,
+    FIRST: tl.constexpr,
     BLOCK: tl.constexpr,
     SPLITS: tl.constexpr,
     HOPPER: tl.constexpr,
 ) -> None:
-    """Split s takes blocks s, s + splits and so on of the past; split 0 also takes the row's own position."""
+    """Split 0 also takes the row's own position. BLOCK is None if no row has more than FIRST before it.
+
+    `parts` is [rows, heads, SPLITS, BLOCK_D + 4]: a split's result, then the log of its total weight.
+    """
     ptx.release(HOPPER)
     ROWS: tl.constexpr = max(16, A.block_g)
     kv_head, row, split = tl.program_id(0), tl.program_id(1), tl.program_id(2)
     position, table = _read_row(words, row)
-    splits = tl.where(position <= 2 * BLOCK, 1, tl.minimum(tl.cdiv(position, BLOCK), SPLITS))
-    if position < 0 or split >= splits:  # never row 0's split 0, so some program does wait
+    start = split * _share(position, FIRST, SPLITS)
+    end = tl.minimum(start + _share(position, FIRST, SPLITS), position)
+    if position < 0 or (split > 0 and start >= position):  # never row 0's split 0, so some program waits
         return
-    first = split * BLOCK
-    block = _load_cache(layer, table, kv_head, first, position, BLOCK, A)
-    for page in tl.static_range(2):
-        _prefetch_page(layer, table, kv_head, first + splits * BLOCK + page * PAGE, position, A, HOPPER)
+    block = _load_cache(layer, table, kv_head, start, end, FIRST, A)
     distance = tl.load(table + position // PAGE)
     q_rotation, k_rotation = _rotation(layer.queries, position, A), _rotation(layer.keys, position, A)
-    member, d = tl.arange(0, ROWS)[:, None], tl.arange(0, A.block_d)[None, :]
-    qkv += row * (A.heads + 2 * A.kv_heads) * A.dim
+    member = tl.arange(0, ROWS)[:, None]
+    own_row, head, live = qkv + row * A.row_width, kv_head * A.group + member, member < A.group
     ptx.wait(HOPPER)
 
-    heads = qkv + (kv_head * A.group + member) * A.dim
-    q = _scaled(_load_turned(heads, member < A.group, layer.queries, q_rotation, A), A)
-    own = kv_head + tl.zeros((1, 1), tl.int32)
-    key, value = _store_own(layer, qkv, distance, own, split == 0, position, k_rotation, A)
-    score = tl.sum(q.to(tl.float32) * key, 1, keep_dims=True)
-    top, total, mixed = _nothing_seen(ROWS, A)
-    state = tl.where(split == 0, score, top), tl.where(split == 0, 1.0, total), mixed + value
-    state = _attend(q, block, first + tl.arange(0, BLOCK)[None, :] < position, state)
-    for later in range(first + splits * BLOCK, position, splits * BLOCK):
-        block = _load_cache(layer, table, kv_head, later, position, BLOCK, A)
-        for page in tl.static_range(2):
-            _prefetch_page(layer, table, kv_head, later + splits * BLOCK + page * PAGE, position, A, HOPPER)
-        state = _attend(q, block, later + tl.arange(0, BLOCK)[None, :] < position, state)
+    q = _scaled(_load_turned(own_row + head * A.dim, live, layer.queries, q_rotation, A), A)
+    copies = kv_head + 0 * member  # one for each query, so that they need no trip through shared memory
+    key, value = _store_own(layer, own_row, distance, copies, live & (split == 0), member == 0, position, k_rotation, A)
+    top, weights, mixed = _nothing_seen(ROWS, FIRST, A)
+    top = tl.where(split == 0, tl.sum(q.to(tl.float32) * key, 1, keep_dims=True), top)
+    state = top, _as_weights(tl.where(split == 0, 1.0, 0.0), ROWS, FIRST), mixed + value
+    top, weights, mixed = _attend(q, block, start + tl.arange(0, FIRST)[None, :] < end, state)
+    total = tl.sum(weights, 1, keep_dims=True)
+    if BLOCK is not None and start + FIRST < end:
+        later = top, _as_weights(total, ROWS, BLOCK), mixed
+        for first in range(start + FIRST, end, BLOCK):
+            visible = first + tl.arange(0, BLOCK)[None, :] < end
+            later = _attend(q, _load_cache(layer, table, kv_head, first, end, BLOCK, A), visible, later)
+        top, total, mixed = later[0], tl.sum(later[1], 1, keep_dims=True), later[2]
 
-    top, total, mixed = state
-    out += (row * A.heads + kv_head * A.group) * A.dim
-    if splits == 1:
-        tl.store(out + member * A.dim + d, mixed * (1 / total), (member < A.group) & (d < A.dim))
+    d = tl.arange(0, A.block_d)[None, :]
+    if SPLITS == 1:
+        _write(out, qkv, row, head, d, mixed * (1 / total), live, A)
     else:
-        team = row * A.kv_heads + kv_head
-        parts += team * A.group * SPLITS * (A.block_d + 4)
-        at = parts + (member * SPLITS + split) * (A.block_d + 4)
-        tl.store(at + d, mixed * (1 / total), member < A.group)
-        tl.store(at + A.block_d, top + tl.log2(total), member < A.group)
-        if arrives_last(counters + team, splits):
-            tl.store(counters + team, 0)
-            _merge(parts, splits, out, A, SPLITS)
+        parts += ((row * A.heads + head) * SPLITS + split) * (A.block_d + 4)
+        tl.store(parts + d, mixed * (1 / total), live)
+        tl.store(parts + A.block_d, top + tl.log2(total), live)
 
 
 @triton.jit
-def _prefetch_page(
-    layer: tl.tuple, table: tl.tensor, head: tl.tensor, first: tl.tensor, end: tl.tensor, A: tl.constexpr, HOPPER: tl.constexpr
+def _as_weights(total: tl.tensor, ROWS: tl.constexpr, BLOCK: tl.constexpr) -> tl.tensor:
+    return tl.where(tl.arange(0, BLOCK)[None, :] == 0, total, tl.zeros((ROWS, BLOCK), tl.float32))
+
+
+@triton.jit
+def merge_kernel(
+    words: tl.tensor,
+    qkv: tl.tensor,
+    out: tl.tensor,
+    parts: tl.tensor,
+    A: tl.constexpr,
+    FIRST: tl.constexpr,
+    SPLITS: tl.constexpr,
+    WIDTH: tl.constexpr,
+    HOPPER: tl.constexpr,
 ) -> None:
-    at = _key_address(layer, tl.load(table + first // PAGE, first < end, 0), head, 0, A)
-    ptx.prefetch(at, tl.where(first < end, 4 * PAGE * A.dim, 0), HOPPER)
-
-
-@triton.jit
-def _merge(parts: tl.tensor, splits: tl.tensor, out: tl.tensor, A: tl.constexpr, SPLITS: tl.constexpr) -> None:
-    """`parts` is [group, SPLITS, BLOCK_D + 4]: each split's result, then the log of its total weight."""
-    MEMBERS: tl.constexpr = min(A.block_g, 4)
-    split, d = tl.arange(0, SPLITS)[None, :, None], tl.arange(0, A.block_d)[None, None, :]
-    for first in range(0, A.group, MEMBERS):
-        member = first + tl.arange(0, MEMBERS)[:, None, None]
-        at, live = parts + (member * SPLITS + split) * (A.block_d + 4), (member < A.group) & (split < splits)
-        results = tl.load(at + d, live, 0.0, cache_modifier=".cg")
-        logs = tl.load(at + A.block_d, live, -1e38, cache_modifier=".cg")
-        weights = tl.exp2(logs - tl.max(logs, 1, keep_dims=True))
-        merged = tl.sum(results * weights, 1, keep_dims=True) / tl.sum(weights, 1, keep_dims=True)
-        tl.store(out + member * A.dim + d, merged, (member < A.group) & (d < A.dim))
+    ptx.release(HOPPER)
+    head, row, split = tl.program_id(0), tl.program_id(1), tl.arange(0, WIDTH)[:, None]
+    position, _ = _read_row(words, row)
+    live = (split * _share(position, FIRST, SPLITS) < position) | (split == 0)
+    parts += ((row * A.heads + head) * SPLITS + split) * (A.block_d + 4)
+    d = tl.program_id(2) * MERGED + tl.arange(0, MERGED)[None, :]
+    ptx.wait(HOPPER)
+    results = ptx.load(parts + d, live)
+    logs = tl.where(live, ptx.load(tl.broadcast_to(parts + A.block_d, results.shape), live), -1e38)
+    weights = tl.exp2(logs - tl.max(logs, 0, keep_dims=True))
+    merged = tl.sum(results * weights, 0, keep_dims=True) / tl.sum(weights, 0, keep_dims=True)
+    _write(out, qkv, row, head, d, merged, position >= 0, A)
 
 
 def attend_prompts(
@@ -300,22 +333,26 @@ def attend_prompts(
 ) -> None:
     shape = constants(heads)
     gpu.launch(store_kernel, (len(qkv),), layer, words, qkv, shape, power_above(heads.kv_heads), num_warps=4)
-    grid, block = (heads.kv_heads, len(tiles) // 2), 64 if heads.block_d <= 128 else 32
-    arguments = layer, words, tiles, qkv, out, shape, heads.tile_rows, block
+    grid = heads.kv_heads, len(tiles) // 2
+    arguments = layer, words, tiles, qkv, out, shape, heads.tile_rows, heads.block
     gpu.launch(prompt_kernel, grid, *arguments, num_warps=4, num_stages=3 if gpu.hopper else 2)
 
 
 def attend_decoding(
-    gpu: Gpu, heads: Heads, layer: Layer, words: torch.Tensor, counters: torch.Tensor, qkv: torch.Tensor, out: torch.Tensor
+    gpu: Gpu, heads: Heads, layer: Layer, words: torch.Tensor, long: bool, qkv: torch.Tensor, out: torch.Tensor
 ) -> None:
-    """`counters` has a 0 for each row and key head, and is left so."""
-    teams = len(qkv) * heads.kv_heads
-    splits = min(power_below(gpu.processors // teams), MAX_SPLITS)
-    parts = gpu.empty(teams, heads.group, splits, heads.block_d + 4)
-    block, warps = decode_tile(heads)
-    arguments = layer, words, qkv, out, parts, counters, constants(heads), block, splits
-    gpu.launch(decode_kernel, (heads.kv_heads, len(qkv), splits), *arguments, num_warps=warps, num_stages=1, maxnreg=1024 // warps if warps > 4 else None)
+    """Unless `long`, no row has more than `heads.first_block` positions before it."""
+    rows, shape = len(qkv), constants(heads)
+    per, warps, stages, first = TUNE
+    first = first or heads.first_block
+    splits = min(max(1, per * gpu.processors // (rows * heads.kv_heads)), MAX_SPLITS) if long else 1
+    parts = gpu.empty(rows, heads.heads, splits, heads.block_d + 4) if splits > 1 else None
+    arguments = layer, words, qkv, out, parts, shape, first, heads.block if long else None, splits
+    options = {"num_warps": warps, "num_stages": stages, "maxnreg": 128 if warps == 8 else None}
+    gpu.launch(decode_kernel, (heads.kv_heads, rows, splits), *arguments, **options)
+    if parts is not None:
+        arguments = words, qkv, out, parts, shape, first, splits, power_above(splits)
+        gpu.launch(merge_kernel, (heads.heads, rows, ceil_div(heads.dim, MERGED.value)), *arguments, num_warps=1)
 
 
-def decode_tile(heads: Heads) -> tuple[int, int]:
-    return 128 if heads.block_d <= 128 else 64, 8
+TUNE = 2, 8, 3, None

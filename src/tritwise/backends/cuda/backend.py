@@ -1,6 +1,7 @@
 """The back end's public face: it brings arrays into the shapes that the kernels take."""
 
 from collections.abc import Callable
+from typing import get_args
 
 import numpy as np
 import torch
@@ -19,12 +20,14 @@ from tritwise.backends.cuda.program import CudaProgram
 from tritwise.backends.cuda.weights import CudaPacked
 from tritwise.backends.strides import collapse
 from tritwise.coded import CodedMatrix
-from tritwise.plan import Plan, Rule
+from tritwise.plan import Extension, Plan, Rule
 
 Tensor = torch.Tensor
 
 
 class CudaBackend(Backend):
+    extensions = frozenset(get_args(Extension))
+
     def __init__(self, name: str, gpu: Gpu) -> None:
         self.name, self.gpu = name, gpu
 
@@ -79,6 +82,7 @@ class CudaBackend(Backend):
         norm(self.gpu, x, weight, bias, eps, center, out)
 
     def compile(self, plan: Plan) -> Program:
+        self.require(plan)
         with self.gpu.room_for("this model"):
             return CudaProgram(self.gpu, plan)
 

@@ -1,12 +1,14 @@
 """Float weights: y[B, M, N] = x[B, M, K] @ w[Bw, N, K].T, where input batch i uses weight batch i // (B / Bw).
 
-Few rows   Up to four share one pass over the weights. Every sum is spelled out, as a chain of fused
-           multiply-adds in each lane and then a tree across lanes, so a row's bits depend neither on the other
-           rows nor on how the compiler lays the tile out.
+Few rows   Up to four share one pass over the weights. A row's sum is a chain of fused multiply-adds in each
+           lane, and then a sum across lanes. No load has a say in the layout, so neither the other rows nor
+           their alignment can change a row's bits.
 Many rows  Tensor cores. Operands of one 16-bit type go in as they are; against bfloat16 weights x is cut
            into three bfloat16 limbs; any other pair takes three TF32 products. Each block's sum is added in
            float32, since tensor cores cut long sums short.
 """
+
+from math import gcd
 
 import torch
 import triton
@@ -20,9 +22,11 @@ from tritwise.backends.cuda.operands import (
     Source,
     Target,
     finish,
+    finish_vector,
     inverse_rms,
     offset,
     tile_position,
+    vector_rows,
 )
 from tritwise.backends.cuda.rounding import top_limb
 
@@ -30,19 +34,24 @@ MAX_VECTOR_ROWS = 4
 
 
 @triton.jit
-def _quarters(quads: tl.tensor) -> tl.tuple:
-    even, odd = tl.split(tl.reshape(quads, (quads.shape[0], quads.shape[1], 2, 2)))
-    return tl.split(even) + tl.split(odd)
-
-
-@triton.jit
-def _tree_sum(values: tl.tensor) -> tl.tensor:
-    """Sums of rows as [rows, 1]. Adding two numbers has only one order."""
-    if values.shape[1] > 1:
-        total = _tree_sum(tl.sum(tl.reshape(values, (values.shape[0], values.shape[1] // 2, 2)), 2))
+def _load_eight(
+    row: tl.tensor, stride: tl.tensor, k: tl.tensor, k_count: tl.tensor, ALIGNED: tl.constexpr, ONCE: tl.constexpr
+) -> tl.tuple:
+    """Columns k to k + 7 as float32, with zeros past the end. ALIGNED rows are whole runs of 16 bytes."""
+    TYPE: tl.constexpr = row.dtype.element_ty
+    values = ()
+    if not ALIGNED:
+        for i in tl.static_range(8):
+            values += (ptx.load(row + offset(k + i, stride), k + i < k_count),)
+    elif TYPE == tl.float32:
+        words = ptx.load_words(row + k, k < k_count, False) + ptx.load_words(row + k + 4, k < k_count, False)
+        for i in tl.static_range(8):
+            values += (words[i].to(tl.float32, bitcast=True),)
     else:
-        total = values
-    return total
+        words = ptx.load_words(row + k, k < k_count, ONCE)
+        for i in tl.static_range(8):
+            values += ((words[i // 2] >> i % 2 * 16).to(tl.int16).to(TYPE, bitcast=True).to(tl.float32),)
+    return values
 
 
 @triton.jit
@@ -57,6 +66,7 @@ def dense_gemv_kernel(
     k_count: tl.tensor,
     M: tl.constexpr,
     EPILOGUE: tl.constexpr,
+    ALIGNED: tl.constexpr,
     BLOCK_N: tl.constexpr,
     LANES: tl.constexpr,
     UNROLL: tl.constexpr,
@@ -65,36 +75,35 @@ def dense_gemv_kernel(
     ptx.release(HOPPER)
     tiles = tl.cdiv(n_count, BLOCK_N)
     batch, first_n = tl.program_id(0) // tiles, tl.program_id(0) % tiles * BLOCK_N
-    n = tl.minimum(first_n + tl.arange(0, BLOCK_N), n_count - 1)[:, None, None]
-    w += offset(batch // sharing, w_strides[0]) + offset(n, w_strides[1])
-    x = source.x + offset(batch, batch_strides[0])
-    lane = 4 * tl.arange(0, LANES)[None, :, None] + tl.arange(0, 4)[None, None, :]
-    sums, squares = (tl.zeros((BLOCK_N, LANES), tl.float32),) * M, (tl.zeros((1, LANES, 4), tl.float32),) * M
+    w += offset(batch // sharing, w_strides[0])
+    w += offset(tl.minimum(first_n + vector_rows(BLOCK_N, EPILOGUE), n_count - 1), w_strides[1])
+    x, lane = source.x + offset(batch, batch_strides[0]), 8 * tl.arange(0, LANES)[None, :]
+    sums, squares = (tl.zeros((BLOCK_N, LANES), tl.float32),) * M, (tl.zeros((1, LANES), tl.float32),) * M
     ptx.wait(HOPPER)
-    for first in range(0, k_count, 4 * LANES * UNROLL):
+    for first in range(0, k_count, 8 * LANES * UNROLL):
         tile = ()
         for step in tl.static_range(UNROLL):
-            k = first + 4 * LANES * step + lane
-            tile += (tl.load(w + offset(k, w_strides[2]), k < k_count, 0.0),)
+            tile += (_load_eight(w, w_strides[2], first + 8 * LANES * step + lane, k_count, ALIGNED, True),)
         for step in tl.static_range(UNROLL):
-            k = first + 4 * LANES * step + lane
-            weights, new_sums, new_squares = _quarters(tile[step].to(tl.float32)), (), ()
+            k, new_sums, new_squares = first + 8 * LANES * step + lane, (), ()
+            if source.gain is not None:
+                gains = _load_eight(source.gain, 1, k, k_count, ALIGNED, False)
             for m in tl.static_range(M):
-                at = x + offset(m, source.row_stride) + offset(k, source.stride)
-                row, total = tl.load(at, k < k_count, 0.0).to(tl.float32), sums[m]
-                new_squares += (squares[m] + row * row,)
-                if source.gain is not None:
-                    row *= tl.load(source.gain + k, k < k_count, 0.0)
-                values = _quarters(tl.broadcast_to(row, (BLOCK_N, LANES, 4)))
-                for i in tl.static_range(4):
-                    total = tl.fma(weights[i], values[i], total)
-                new_sums += (total,)
+                row = _load_eight(x + offset(m, source.row_stride), source.stride, k, k_count, ALIGNED, False)
+                total, square = sums[m], squares[m]
+                for i in tl.static_range(8):
+                    value = row[i]
+                    if source.gain is not None:
+                        square, value = tl.fma(value, value, square), value * gains[i]
+                    total = tl.fma(tile[step][i], value, total)
+                new_sums, new_squares = new_sums + (total,), new_squares + (square,)  # noqa: RUF005
             sums, squares = new_sums, new_squares
     for m in tl.static_range(M):
-        y = _tree_sum(sums[m])
+        y = tl.sum(sums[m], 1, keep_dims=True)
         if source.gain is not None:
-            y *= inverse_rms(tl.sum(tl.sum(squares[m], 2)), k_count, source.eps)
-        finish(y, target, offset(batch, batch_strides[1]), first_n, m, n_count, M, EPILOGUE)
+            y *= inverse_rms(tl.sum(squares[m], 1, keep_dims=True), k_count, source.eps)
+        base = offset(batch, batch_strides[1]) + offset(m, target.row_stride)
+        finish_vector(y, target, base, first_n, n_count, LANES, EPILOGUE)
 
 
 @triton.jit(do_not_specialize=["m_count"])
@@ -152,9 +161,10 @@ def dense_product(gpu: Gpu, source: Source, w: torch.Tensor, target: Target, epi
     m, n = source.x.shape[-2], w.shape[-2]
     if m <= MAX_VECTOR_ROWS:
         batches, arguments = _arguments(source, w, target)
-        block_n, lanes, unroll, warps = vector_tile(n, w.shape[-1])
-        grid = (batches * ceil_div(n, block_n),)
-        gpu.launch(dense_gemv_kernel, grid, *arguments, m, epilogue, block_n, lanes, unroll, num_warps=warps)
+        *tile, warps = _vector_tile(gpu, n, w.shape[-1])
+        grid = (batches * ceil_div(n, tile[0]),)
+        aligned = _aligned(w) and _aligned(source.x)
+        gpu.launch(dense_gemv_kernel, grid, *arguments, m, epilogue, aligned, *tile, num_warps=warps)
         return
     if source.gain is not None:
         assert source.eps is not None
@@ -165,9 +175,16 @@ def dense_product(gpu: Gpu, source: Source, w: torch.Tensor, target: Target, epi
     dense_gemm(gpu, source, w, target, epilogue, 128 if large and m > 64 else 64, min(max(power_above(m), 16), 128 if large else 64))
 
 
-def vector_tile(n: int, k: int) -> tuple[int, int, int, int]:
+def _aligned(array: torch.Tensor) -> bool:
+    *outer, inner = array.stride()
+    return inner == 1 and array.data_ptr() % 16 == 0 and gcd(array.shape[-1], *outer) % 8 == 0
+
+
+def _vector_tile(gpu: Gpu, n: int, k: int) -> tuple[int, int, int, int]:
     """Rows, lanes along K, loads in flight and warps. They fix the order of the sums, so M has no say."""
-    return (8, 32, 1, 1) if k <= 128 else (4, 128, 2, 4)
+    if n >= 128 * gpu.processors or k <= 512:  # enough rows for each warp to have its own
+        return 8, 32, 2, 2
+    return 4, 128, 2, 4
 
 
 def dense_gemm(

@@ -4,7 +4,7 @@ Operands  The weights are the left operand, unpacked in registers; x comes from 
 Scaling   "weights": float16 scales are multiplied into the unpacked levels, which is exact for 1 and 2 bits.
           "blocks": each block's exact levels give a sum of their own, which is scaled and added in float32.
           "rows": one scale for the whole row is applied at the end.
-Splits    With few tiles, several programs share a tile's K. The last to arrive adds up their parts in a
+Splits    With few tiles, several programs share a tile's K. A further launch adds up their parts in a
           fixed order, so results do not vary from run to run.
 Overflow  A block has at most 128 columns, so its sum of integers is below 128 * 255 * 127 < 2**24.
           Whole rows are summed in int32 only for codes of 1 or 2 bits, within `base.MAX_COLUMNS`.
@@ -16,11 +16,13 @@ import triton.language as tl
 
 from tritwise.backends.cuda import ptx
 from tritwise.backends.cuda.gpu import Gpu, ceil_div, constants
-from tritwise.backends.cuda.operands import Epilogue, Source, Target, arrives_last, finish, offset
+from tritwise.backends.cuda.operands import Epilogue, Source, Target, finish, offset
 from tritwise.backends.cuda.rounding import round_rows
 from tritwise.backends.cuda.tiles import MatrixTile
 from tritwise.backends.cuda.weights import CudaPacked, prefetch_rows
 from tritwise.plan import Rule
+
+ADDED = tl.constexpr(1024)  # sums that a program adds the parts of
 
 
 @triton.jit
@@ -51,8 +53,9 @@ def _unpack(
         if TYPE == tl.int8:
             parts += (ptx.signed_levels(words, field, W),)
         else:
-            codes = (words >> W.bits * field & ((1 << W.bits) - 1) * 0x01010101) * W.stride
-            parts += ptx.byte_pair(codes, 0, W.zero, scale) + ptx.byte_pair(codes, 1, W.zero, scale)
+            for pair in tl.static_range(2):  # bytes 0 and 2, then 1 and 3
+                aligned = words << W.stride - 1 if pair == 0 else words >> 9 - W.stride
+                parts += ptx.half_levels(aligned, W.bits * field + W.stride - 1, scale, W)
     if TYPE == tl.int8:
         levels = tl.permute(tl.reshape(_joined(parts), (BLOCK_N, CHUNKS, 16, FIELDS)), (0, 1, 3, 2))
     else:  # from word, field, pair, byte
@@ -115,7 +118,6 @@ def gemm_kernel(
     factors: tl.tensor,
     target: tl.tuple,
     parts: tl.tensor,
-    counters: tl.tensor,
     n_count: tl.tensor,
     m_count: tl.tensor,
     EPILOGUE: tl.constexpr,
@@ -135,36 +137,74 @@ def gemm_kernel(
     ptx.wait(HOPPER)
 
     x, limb_stride = rounded + offset(m, PADDED), offset(m_tiles * T.block_m, PADDED)
-    INTEGERS: tl.constexpr = T.scaling == "rows" and rounded.dtype.element_ty == tl.int8
-    sums = tl.zeros((T.block_n, T.block_m), tl.int32 if INTEGERS else tl.float32)
+    sums = tl.zeros((T.block_n, T.block_m), tl.int32 if T.integer_sums else tl.float32)
     for block in range(T.blocks):  # were the count not a constant, ptxas would wait after every wgmma
         sums = _add_block(sums, w, n, split * T.blocks + block, x, limb_stride, W, T)
 
-    if T.splits > 1:
-        SIZE: tl.constexpr = T.block_n * T.block_m
-        inside = tl.arange(0, T.block_n)[:, None] * T.block_m + tl.arange(0, T.block_m)[None, :]
-        at = parts.to(tl.pointer_type(sums.dtype)) + offset(tile, T.splits * SIZE) + inside
-        tl.store(at + split * SIZE, sums)
-        if not arrives_last(counters + tile, T.splits):
-            return
-        sums = tl.load(at, cache_modifier=".cg")
-        for other in tl.static_range(1, T.splits):
-            sums += tl.load(at + other * SIZE, cache_modifier=".cg")
-    y = sums.to(tl.float32) * tl.load(factors + m)
+    if T.splits == 1:
+        _finish(sums, w, factors, target, first_n, first_m, n_count, m_count, EPILOGUE, T)
+    else:
+        width = tl.cdiv(n_count, T.block_n) * T.block_n
+        at = parts + offset(m * T.splits + split, width) + first_n + tl.arange(0, T.block_n)[:, None]
+        tl.store(at, sums, m < m_count)
+
+
+@triton.jit(do_not_specialize=["m_count"])
+def add_parts_kernel(
+    w: tl.tuple,
+    parts: tl.tensor,
+    factors: tl.tensor,
+    target: tl.tuple,
+    n_count: tl.tensor,
+    m_count: tl.tensor,
+    EPILOGUE: tl.constexpr,
+    T: tl.constexpr,
+    HOPPER: tl.constexpr,
+) -> None:
+    """`parts` is [M, splits, N in whole tiles]."""
+    ptx.release(HOPPER)
+    first_n, m, width = tl.program_id(0) * ADDED, tl.program_id(1), tl.cdiv(n_count, T.block_n) * T.block_n
+    n = first_n + tl.arange(0, ADDED)[:, None]
+    ptx.wait(HOPPER)
+    sums = tl.zeros((ADDED, 1), parts.dtype.element_ty)
+    for split in tl.static_range(T.splits):
+        sums += tl.load(parts + offset(m * T.splits + split, width) + n, n < width)
+    _finish(sums, w, factors, target, first_n, m, n_count, m_count, EPILOGUE, T)
+
+
+@triton.jit
+def _finish(
+    sums: tl.tensor,
+    w: tl.tuple,
+    factors: tl.tensor,
+    target: tl.tuple,
+    first_n: tl.tensor,
+    first_m: tl.tensor,
+    n_count: tl.tensor,
+    m_count: tl.tensor,
+    EPILOGUE: tl.constexpr,
+    T: tl.constexpr,
+) -> None:
+    y = sums.to(tl.float32) * tl.load(factors + first_m + tl.arange(0, sums.shape[1])[None, :])
     if T.scaling == "rows":
-        y *= tl.load(w.scales + n).to(tl.float32)
+        y *= tl.load(w.scales + first_n + tl.arange(0, sums.shape[0])[:, None]).to(tl.float32)
     finish(y, target, 0, first_n, first_m, n_count, m_count, EPILOGUE)
 
 
 def gemm(
     gpu: Gpu, source: Source, w: CudaPacked, rule: Rule, target: Target, epilogue: Epilogue, tile: MatrixTile
 ) -> None:
-    m, n = source.x.shape[0], w.shape[0]
-    m_tiles = ceil_div(m, tile.block_m)
-    tiles = ceil_div(n, tile.block_n) * m_tiles
+    m, n, shape = source.x.shape[0], w.shape[0], constants(tile)
+    m_tiles, n_tiles = ceil_div(m, tile.block_m), ceil_div(n, tile.block_n)
     padded = m_tiles * tile.block_m, tile.splits * tile.blocks * tile.block_k
-    shared = tiles if tile.splits > 1 else 0
-    rounded, factors, counters = round_rows(gpu, source, rule, getattr(torch, tile.operand), padded, shared)
-    parts = gpu.empty(shared, tile.splits, tile.block_n, tile.block_m) if shared else None
-    arguments = w.arrays, rounded, factors, target, parts, counters, n, m, epilogue, constants(w.layout), constants(tile)
-    gpu.launch(gemm_kernel, (tiles, tile.splits), *arguments, num_warps=tile.warps, num_stages=tile.stages)
+    rounded, factors = round_rows(gpu, source, rule, getattr(torch, tile.operand), padded)
+    parts = None
+    if tile.splits > 1:
+        dtype = torch.int32 if tile.integer_sums else torch.float32
+        parts = gpu.empty(m, tile.splits, n_tiles * tile.block_n, dtype=dtype)
+    arguments = w.arrays, rounded, factors, target, parts, n, m, epilogue, constants(w.layout), shape
+    grid = m_tiles * n_tiles, tile.splits
+    gpu.launch(gemm_kernel, grid, *arguments, num_warps=tile.warps, num_stages=tile.stages)
+    if parts is not None:
+        arguments = w.arrays, parts, factors, target, n, m, epilogue, shape
+        gpu.launch(add_parts_kernel, (ceil_div(n, ADDED.value), m), *arguments, num_warps=4)

@@ -3,11 +3,12 @@
 Staging   Each program norms and rounds the whole of x into its own shared memory. There is about one
           program a processor, so that costs less than a launch of its own.
 Tiling    A thread owns one chunk of several rows, and LANES threads lie along K. A program walks its tiles
-          of BLOCK_N whole rows with the next one already in registers, and more on their way to L2. The
-          first is loaded before the kernel that makes x has finished.
+          of BLOCK_N whole rows with the next one already in registers. The first two are loaded before the
+          kernel that makes x has finished.
 int8      x has a step per 16 values. Unpacking is one mask for four weights: the shift that it leaves
           undone is folded into the step, and the zero point into the sum of the 16.
-float     Levels are made exact floats, so a huge x that meets a weight of 0 costs no accuracy.
+float     x is only added, to one sum for each bit in which its code differs from the zero point. So a huge
+          x that meets a weight of 0 costs no accuracy.
 Overflow  A field's dot product is at most 16 * 255 * 127. Whole rows are summed in int32 only for
           "int8_per_token" on codes of 1 or 2 bits, within `base.MAX_COLUMNS`.
 """
@@ -17,17 +18,17 @@ import triton.language as tl
 
 from tritwise.backends.cuda import ptx
 from tritwise.backends.cuda.gpu import Gpu, ceil_div, constants
-from tritwise.backends.cuda.operands import Epilogue, Source, Target, finish, inverse_rms, load_row
+from tritwise.backends.cuda.operands import Epilogue, Source, Target, finish_vector, inverse_rms, load_row, offset, vector_rows
 from tritwise.backends.cuda.rounding import round_to_int, token_scale
 from tritwise.backends.cuda.tiles import VectorTile
-from tritwise.backends.cuda.weights import CudaPacked, prefetch_rows
+from tritwise.backends.cuda.weights import CudaPacked
 from tritwise.plan import Rule
 
 
 @triton.jit
-def _load_tile(w: tl.tuple, tile: tl.tensor, n_count: tl.tensor, W: tl.constexpr, T: tl.constexpr) -> tl.tuple:
+def _load_tile(w: tl.tuple, tile: tl.tensor, n_count: tl.tensor, EPILOGUE: tl.constexpr, W: tl.constexpr, T: tl.constexpr) -> tl.tuple:
     """For each step along K, a chunk's four words, and the scale and minimum of each of its groups."""
-    n = tl.minimum(tile * T.block_n + tl.arange(0, T.block_n), n_count - 1)[:, None].to(tl.int64)
+    n = tl.minimum(tile * T.block_n + vector_rows(T.block_n, EPILOGUE), n_count - 1).to(tl.int64)
     words, scales = (), ()
     for step in tl.static_range(T.steps):
         chunk = tl.minimum(step * T.lanes + tl.arange(0, T.lanes)[None, :], W.chunks - 1)
@@ -44,18 +45,11 @@ def _load_tile(w: tl.tuple, tile: tl.tensor, n_count: tl.tensor, W: tl.constexpr
 
 
 @triton.jit
-def _prefetch_tile(
-    w: tl.tuple, tile: tl.tensor, n_count: tl.tensor, W: tl.constexpr, T: tl.constexpr, HOPPER: tl.constexpr
-) -> None:
-    prefetch_rows(w, tile * T.block_n, tl.minimum(n_count - tile * T.block_n, T.block_n), W, HOPPER)
-
-
-@triton.jit
 def _stage_floats(x: tl.tensor, first: tl.constexpr, shared: tl.tensor, W: tl.constexpr, T: tl.constexpr) -> None:
-    """As [quads of a chunk, chunk, 4], so that neighbouring lanes read neighbouring banks."""
+    """In the order of a chunk's codes, as [quads of a chunk, chunk, 4]: lanes read neighbouring banks."""
     k = first + tl.arange(0, T.span)
-    quad, chunk = k // 4 % (4 * W.fields), k // (16 * W.fields)
-    ptx.store_shared(shared + (quad * T.pitch + chunk) * 16 + k % 4 * 4, x)
+    place, chunk = k % 16 * W.fields + k // 16 % W.fields, k // (16 * W.fields)
+    ptx.store_shared(shared + (place // 4 * T.pitch + chunk) * 16 + place % 4 * 4, x)
 
 
 @triton.jit
@@ -73,7 +67,7 @@ def _stage_bytes(
     if scale is None:
         peak = tl.reduce(tl.reduce(tl.abs(x), 2, ptx.larger), 1, ptx.larger, keep_dims=True)
         step = ptx.larger(peak, 1e-35) * (1 / 127)
-        q = round_to_int(x * (1 / step)[:, :, None])
+        q = round_to_int(x * ptx.reciprocal(step)[:, :, None])
     else:
         q = round_to_int(ptx.multiply(x, scale))
     packed = tl.sum((q & 255) << 8 * tl.arange(0, 4)[None, None, :], 2)
@@ -112,7 +106,10 @@ def _stage(
         else:
             _stage_bytes(parts[part], scale, part * T.span, shared, W, T)
     if RULE != "int8_per_token" and source.gain is not None:
-        factor = inverse_rms(tl.sum(squares), W.columns, source.eps)
+        squares = tl.sum(squares)
+        factor = inverse_rms(squares, W.columns, source.eps) + 0 * squares
+    elif RULE == "float":  # a weight of 0 skips its x, even one that is not finite
+        factor += 0 * tl.reduce(peak, 0, ptx.larger)
     tl.debug_barrier()
     return factor
 
@@ -123,59 +120,64 @@ def _larger_and_sum(a: tl.tensor, b: tl.tensor, c: tl.tensor, d: tl.tensor) -> t
 
 
 @triton.jit
-def _add_floats(
-    words: tl.tuple, at: tl.tensor, part: tl.tensor, total: tl.tensor, FIELD: tl.constexpr, W: tl.constexpr, T: tl.constexpr
-) -> tl.tuple:
-    """A code laid into a float whose last bit there is worth `stride` needs only a subtraction."""
+def _float_pieces(words: tl.tuple, at: tl.tensor, W: tl.constexpr, T: tl.constexpr) -> tl.tuple:
+    """For each group of a chunk: its levels times x, and the sum of that x."""
+    FIELDS: tl.constexpr = W.fields // T.pieces
+    FLIP: tl.constexpr = 0 if W.bits == 1 else W.zero
+    planes = (tl.zeros((T.block_n, T.lanes), tl.float32),) * (T.pieces * W.bits)
+    totals = (tl.zeros((1, T.lanes), tl.float32),) * T.pieces
     for i in tl.static_range(4):
-        x = ptx.load_shared4(at + (4 * FIELD + i) * T.pitch * 16)
-        for b in tl.static_range(4):
-            value = x[b].to(tl.float32, bitcast=True)
-            part = tl.fma(_level(words[i] >> b // 2 * 16, b % 2 * 8 + W.bits * FIELD, W), value, part)
-            total += value
-    return part, total
+        word = words[i].to(tl.uint32, bitcast=True) ^ FLIP * (0xFFFFFFFF // ((1 << W.bits) - 1))
+        x = ()
+        for quad in tl.static_range(W.fields):
+            bits = ptx.load_shared4(at + (i * W.fields + quad) * T.pitch * 16)
+            for j in tl.static_range(4):
+                x += (bits[j].to(tl.float32, bitcast=True),)
+        for byte in tl.static_range(4):
+            planes = ptx.add_where_set(planes, x[byte * W.fields : (byte + 1) * W.fields], word, byte)
+        added = ()
+        for piece in tl.static_range(T.pieces):
+            total = totals[piece]
+            for code in tl.static_range(4 * FIELDS):
+                total += x[code // FIELDS * W.fields + piece * FIELDS + code % FIELDS]
+            added += (total,)
+        totals = added
+    pieces = ()
+    for piece in tl.static_range(T.pieces):
+        part = planes[piece * W.bits] * (W.stride if FLIP % 2 == 0 else -1)
+        for bit in tl.static_range(1, W.bits):
+            part += planes[piece * W.bits + bit] * ((1 - 2 * (FLIP >> bit & 1)) * 2**bit)
+        if W.zero != FLIP:
+            part -= totals[piece]
+        pieces += ((part, totals[piece]),)
+    return pieces
 
 
 @triton.jit
-def _level(word: tl.tensor, SHIFT: tl.constexpr, W: tl.constexpr) -> tl.tensor:
-    EXPONENT: tl.constexpr = 23 - SHIFT + W.stride - 1
-    biased = ptx.mask_or(word, (1 << W.bits) - 1 << SHIFT, 127 + EXPONENT << 23).to(tl.float32, bitcast=True)
-    if EXPONENT < 24:
-        level = biased - ((1 << EXPONENT) + W.zero)
-    else:  # 2**24 + 1 is no float32
-        level = biased - (1 << EXPONENT) - W.zero
-    return level
-
-
-@triton.jit
-def _add_bytes(
-    words: tl.tuple,
-    shared: tl.tensor,
-    chunk: tl.tensor,
-    part: tl.tensor,
-    total: tl.tensor,
-    FIELD: tl.constexpr,
-    W: tl.constexpr,
-    T: tl.constexpr,
+def _byte_piece(
+    words: tl.tuple, shared: tl.tensor, chunk: tl.tensor, FIRST: tl.constexpr, SUM: tl.constexpr, W: tl.constexpr, T: tl.constexpr
 ) -> tl.tuple:
-    slot = FIELD * T.pitch + chunk
-    x = ptx.load_shared4(shared + slot * 16)
-    step, block_total = ptx.load_shared2(shared + W.fields * T.pitch * 16 + slot * 8)
-    dot = tl.zeros(part.shape, tl.int32)
-    for i in tl.static_range(4):
-        codes = words[i].to(tl.uint32, bitcast=True) & ((1 << W.bits) - 1) * 0x01010101 << W.bits * FIELD
-        dot = ptx.dot4(codes, x[i], dot)
-    if part.dtype == tl.int32:
-        part += (dot >> W.bits * FIELD) * W.stride
-    else:
-        part += dot.to(tl.float32) * step.to(tl.float32, bitcast=True)
-    return part, total + block_total.to(total.dtype, bitcast=True)
+    """One of `_float_pieces`, for x in bytes."""
+    part, total = tl.zeros((T.block_n, T.lanes), SUM), tl.zeros((1, T.lanes), SUM)
+    for field in tl.static_range(FIRST, FIRST + W.fields // T.pieces):
+        slot = field * T.pitch + chunk
+        x = ptx.load_shared4(shared + slot * 16)
+        step, block_total = ptx.load_shared2(shared + W.fields * T.pitch * 16 + slot * 8)
+        dot = tl.zeros(part.shape, tl.int32)
+        for i in tl.static_range(4):
+            codes = words[i].to(tl.uint32, bitcast=True) & ((1 << W.bits) - 1) * 0x01010101 << W.bits * field
+            dot = ptx.dot4(codes, x[i], dot)
+        if SUM == tl.int32:
+            part += (dot >> W.bits * field) * W.stride
+        else:
+            part += dot.to(tl.float32) * step.to(tl.float32, bitcast=True)
+        total += block_total.to(SUM, bitcast=True)
+    return part - W.zero * total, total
 
 
 @triton.jit
 def _multiply(
-    words: tl.tuple,
-    scales: tl.tuple,
+    held: tl.tuple,
     shared: tl.tensor,
     MINIMUMS: tl.constexpr,
     RULE: tl.constexpr,
@@ -183,20 +185,19 @@ def _multiply(
     T: tl.constexpr,
 ) -> tl.tensor:
     """A tile's sums, as [BLOCK_N, 1]."""
+    words, scales = held
     SUM: tl.constexpr = tl.int32 if RULE == "int8_per_token" else tl.float32
     FIELDS: tl.constexpr = W.fields // T.pieces
     sums = tl.zeros((T.block_n, T.lanes), tl.float32 if W.group else SUM)
     for step in tl.static_range(T.steps):
         chunk = step * T.lanes + tl.arange(0, T.lanes)[None, :]
+        if RULE == "float":
+            pieces = _float_pieces(words[step], shared + chunk * 16, W, T)
         for piece in tl.static_range(T.pieces):
-            part, total = tl.zeros((T.block_n, T.lanes), SUM), tl.zeros((1, T.lanes), SUM)
-            for field in tl.static_range(piece * FIELDS, (piece + 1) * FIELDS):
-                if RULE == "float":
-                    part, total = _add_floats(words[step], shared + chunk * 16, part, total, field, W, T)
-                else:
-                    part, total = _add_bytes(words[step], shared, chunk, part, total, field, W, T)
-            if RULE != "float":
-                part -= W.zero * total
+            if RULE == "float":
+                part, total = pieces[piece]
+            else:
+                part, total = _byte_piece(words[step], shared, chunk, piece * FIELDS, SUM, W, T)
             if not W.group:
                 sums += part
             elif MINIMUMS:
@@ -222,11 +223,11 @@ def gemv_kernel(
     T: tl.constexpr,
     HOPPER: tl.constexpr,
 ) -> None:
-    ptx.release(HOPPER)
-    first, programs, m = tl.program_id(0), tl.num_programs(0), tl.program_id(1)
-    words, scales = _load_tile(w, first, n_count, W, T)
-    for ahead in tl.static_range(T.ahead):
-        _prefetch_tile(w, first + (ahead + 1) * programs, n_count, W, T, HOPPER)
+    base = offset(tl.program_id(1), target.row_stride)
+    first, programs, tiles = tl.program_id(0), tl.num_programs(0), tl.cdiv(n_count, T.block_n)
+    held = _load_tile(w, first, n_count, EPILOGUE, W, T)
+    if T.walks:
+        following = _load_tile(w, first + programs, n_count, EPILOGUE, W, T)
     gains = ()
     if source.gain is not None:
         for part in tl.static_range(T.parts):
@@ -234,19 +235,19 @@ def gemv_kernel(
             gains += (tl.load(source.gain + k, k < W.columns, 0.0),)
     shared = ptx.shared_memory(T.shared_bytes)
     ptx.wait(HOPPER)
+    ptx.release(HOPPER)  # any sooner, and the next kernel's programs crowd the processors that are free first
     factor = _stage(source, gains, shared, RULE, W, T)
 
-    tile = first
     if T.walks:
-        while (tile + programs) * T.block_n < n_count:
-            next_words, next_scales = _load_tile(w, tile + programs, n_count, W, T)
-            if T.ahead:
-                _prefetch_tile(w, tile + (T.ahead + 1) * programs, n_count, W, T, HOPPER)
-            y = _multiply(words, scales, shared, w.minimums is not None, RULE, W, T)
-            finish(y * factor, target, 0, tile * T.block_n, m, n_count, m + 1, EPILOGUE)
-            words, scales, tile = next_words, next_scales, tile + programs
-    y = _multiply(words, scales, shared, w.minimums is not None, RULE, W, T)
-    finish(y * factor, target, 0, tile * T.block_n, m, n_count, m + 1, EPILOGUE)
+        for tile in range(first, tiles, programs):
+            y = _multiply(held, shared, w.minimums is not None, RULE, W, T)
+            held = following
+            if tile + 2 * programs < tiles:
+                following = _load_tile(w, tile + 2 * programs, n_count, EPILOGUE, W, T)
+            finish_vector(y * factor, target, base, tile * T.block_n, n_count, T.lanes, EPILOGUE)
+    else:
+        y = _multiply(held, shared, w.minimums is not None, RULE, W, T)
+        finish_vector(y * factor, target, base, first * T.block_n, n_count, T.lanes, EPILOGUE)
 
 
 def gemv(

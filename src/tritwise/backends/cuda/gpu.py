@@ -10,11 +10,16 @@ import numpy as np
 import torch
 import triton.language as tl
 from ml_dtypes import bfloat16
+from triton.runtime import driver
 
 from tritwise.errors import DeviceError
 
 
-@dataclass(frozen=True)
+MAX_REMEMBERED = 4096
+_compiled: dict[tuple, Any] = {}
+
+
+@dataclass(frozen=True, eq=False)
 class Gpu:
     device: torch.device
     processors: int
@@ -33,13 +38,19 @@ class Gpu:
         On Hopper it may start while the kernel before it still runs. So every kernel takes `HOPPER`, and
         calls `ptx.wait` before it writes anything, or reads anything that an earlier kernel may write.
         """
-        if torch.cuda.current_device() == self.device.index:
-            kernel.run(
-                *arguments, grid=grid, warmup=False, HOPPER=self.hopper, launch_pdl=self.hopper, **options
-            )
-        else:
-            with torch.cuda.device(self.device):
-                self.launch(kernel, grid, *arguments, **options)
+        index = self.device.index
+        if torch.cuda.current_device() != index:
+            with torch.cuda.device(index):
+                return self.launch(kernel, grid, *arguments, **options)
+        key = kernel.fn, index, _signature(arguments), *options.values()
+        if (compiled := _compiled.get(key)) is None:
+            if len(_compiled) >= MAX_REMEMBERED:
+                _compiled.clear()
+            _compiled[key] = kernel[grid](*arguments, self.hopper, launch_pdl=self.hopper, **options)
+        else:  # Triton's own dispatch takes several times as long as the launch
+            x, y, z = (*grid, 1, 1)[:3]
+            head = driver.active.get_current_stream(index), compiled.function, compiled.packed_metadata
+            compiled.run(x, y, z, *head, None, None, None, *arguments, self.hopper)
 
     def synchronize(self) -> None:
         torch.cuda.synchronize(self.device)
@@ -66,6 +77,20 @@ class Gpu:
             ) from None
 
 
+def _signature(values: tuple) -> tuple:
+    """At least all that Triton specialises a kernel on."""
+    return tuple(
+        [
+            value
+            if (kind := type(value)) in _PLAIN
+            else _signature(value)
+            if issubclass(kind, tuple)
+            else (value.dtype, value.data_ptr() % 16)
+            for value in values
+        ]
+    )
+
+
 class _Constants:
     def __init__(self, record: Any) -> None:
         vars(self).update({name: tl.constexpr(value) for name, value in vars(record).items()})
@@ -73,6 +98,9 @@ class _Constants:
 
     def __repr__(self) -> str:
         return self._text  # Triton's caches are keyed on it
+
+
+_PLAIN = frozenset({int, bool, float, str, type(None), _Constants})
 
 
 @cache

@@ -6,6 +6,7 @@ import torch
 import triton
 import triton.language as tl
 
+from tritwise.backends.cuda import ptx
 from tritwise.plan import Gate
 
 Epilogue = Literal["store", "add"] | Gate
@@ -57,6 +58,22 @@ def inverse_rms(squares: tl.tensor, columns: tl.tensor, eps: tl.tensor) -> tl.te
 
 
 @triton.jit
+def _gated(gate: tl.tensor, up: tl.tensor, GATE: tl.constexpr) -> tl.tensor:
+    if GATE == "silu":
+        gate *= tl.sigmoid(gate)
+    else:
+        gate = tl.where(gate < 0, 0.0, gate * gate)
+    return gate * up
+
+
+@triton.jit
+def _biased(sums: tl.tensor, target: tl.tuple, n: tl.tensor, n_count: tl.tensor) -> tl.tensor:
+    if target.bias is not None:
+        sums += tl.load(target.bias + offset(n, target.bias_stride), n < n_count).to(tl.float32)
+    return sums
+
+
+@triton.jit
 def finish(
     sums: tl.tensor,
     target: tl.tuple,
@@ -71,15 +88,10 @@ def finish(
     BLOCK_N: tl.constexpr = sums.shape[0]
     BLOCK_M: tl.constexpr = sums.shape[1]
     n, m = first_n + tl.arange(0, BLOCK_N)[:, None], first_m + tl.arange(0, BLOCK_M)[None, :]
-    if target.bias is not None:
-        sums += tl.load(target.bias + offset(n, target.bias_stride), n < n_count).to(tl.float32)
+    sums = _biased(sums, target, n, n_count)
     if EPILOGUE == "silu" or EPILOGUE == "relu2":
         gate, up = tl.split(tl.permute(tl.reshape(sums, (BLOCK_N // 2, 2, BLOCK_M)), (0, 2, 1)))
-        if EPILOGUE == "silu":
-            sums = gate * tl.sigmoid(gate) * up
-        else:
-            gate = tl.where(gate < 0, 0.0, gate)
-            sums = gate * gate * up
+        sums = _gated(gate, up, EPILOGUE)
         n = first_n // 2 + tl.arange(0, BLOCK_N // 2)[:, None]
         n_count //= 2
     at = target.y + base + offset(m, target.row_stride) + offset(n, target.stride)
@@ -91,10 +103,31 @@ def finish(
 
 
 @triton.jit
-def arrives_last(counter: tl.tensor, expected: tl.tensor) -> tl.tensor:
-    """Whether all `expected` programs have now stored their parts. Read those with ".cg", past L1."""
-    tl.debug_barrier()
-    return tl.atomic_add(counter, 1, sem="acq_rel") == expected - 1
+def vector_rows(BLOCK_N: tl.constexpr, EPILOGUE: tl.constexpr) -> tl.tensor:
+    """The order of a tile's rows [BLOCK_N, 1]. Gates come before ups, so one thread has both of a pair."""
+    row = tl.arange(0, BLOCK_N)[:, None]
+    if EPILOGUE == "silu" or EPILOGUE == "relu2":
+        row = row % (BLOCK_N // 2) * 2 + row // (BLOCK_N // 2)
+    return row
+
+
+@triton.jit
+def finish_vector(
+    sums: tl.tensor, target: tl.tuple, base: tl.tensor, first_n: tl.tensor, n_count: tl.tensor, LANES: tl.constexpr, EPILOGUE: tl.constexpr
+) -> None:
+    """`finish` for one row's `sums` [BLOCK_N, 1] in the order of `vector_rows`, of which each lane has a copy.
+
+    The first lane writes, so warps never wait for each other.
+    """
+    BLOCK_N: tl.constexpr = sums.shape[0]
+    n = first_n + vector_rows(BLOCK_N, EPILOGUE)
+    sums = tl.broadcast_to(_biased(sums, target, n, n_count), (BLOCK_N, LANES))
+    if EPILOGUE == "silu" or EPILOGUE == "relu2":
+        gate, up = tl.split(tl.permute(tl.reshape(sums, (2, BLOCK_N // 2, LANES)), (1, 2, 0)))
+        sums, n = _gated(gate, up, EPILOGUE), first_n // 2 + tl.arange(0, BLOCK_N // 2)[:, None]
+        n_count //= 2
+    live = (n < n_count) & (tl.arange(0, LANES)[None, :] == 0)
+    ptx.store(target.y + base + offset(n, target.stride), sums, live, EPILOGUE == "add")
 
 
 @triton.jit

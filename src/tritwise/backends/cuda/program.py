@@ -10,6 +10,7 @@ from tritwise.backends.cuda import message
 from tritwise.backends.cuda.forward import Forward
 from tritwise.backends.cuda.gpu import Gpu
 from tritwise.backends.cuda.message import Shape
+from tritwise.backends.cuda.slabs import Slabs
 from tritwise.plan import Plan
 from tritwise.step import Result, Step
 
@@ -25,14 +26,21 @@ class CudaProgram(Program):
         self.pool = torch.cuda.graph_pool_handle()  # graphs run in turn, so they can share their buffers
 
     def reserve(self, pages: int) -> None:
-        if pages > len(self.forward.cache.distances):
+        self._grow(self.forward.cache, pages)
+
+    def reserve_states(self, states: int) -> None:
+        self._grow(self.forward.states, states)
+
+    def _grow(self, slabs: Slabs, count: int) -> None:
+        if count > len(slabs.distances):
             with torch.cuda.stream(self.stream):
-                self.forward.cache.reserve(pages)
+                slabs.grow(count)
 
     def submit(self, step: Step) -> Callable[[], Result]:
         forward = self.forward
-        shape = message.shape_of(step, forward.tile_tokens)
-        words = message.encode(step, shape, forward.tile_tokens, forward.cache.distances)
+        shape = message.shape_of(step, forward.limits)
+        distances = forward.cache.distances, forward.states.distances
+        words = message.encode(step, shape, forward.limits.tile_tokens, *distances)
         count = sum(segment.outputs for segment in step.segments)
         with torch.cuda.stream(self.stream):
             staged = _pinned(words.shape, torch.int64)

@@ -1,7 +1,8 @@
 """The instructions that Triton has no word for. No other module holds assembly.
 
 None lets one element of a tensor affect another, so their meaning cannot depend on the layout that the
-compiler picks. Loads made here leave a tensor's layout alone, where `tl.load` would impose its own.
+compiler picks. Loads and stores made here leave a tensor's layout alone, where `tl.load` would impose its own and cost a trip
+through shared memory.
 """
 
 import triton
@@ -42,9 +43,46 @@ def prefetch(pointer: tl.tensor, size: tl.tensor, HOPPER: tl.constexpr) -> None:
 
 @triton.jit
 def load_chunk(pointer: tl.tensor) -> tl.tuple:
-    """16 bytes that are read only once, as four words."""
-    code: tl.constexpr = "ld.global.L1::no_allocate.v4.b32 {$0, $1, $2, $3}, [$4];"
+    """16 bytes that are read only once, as four words. L2 drops them first, and so keeps code and cache."""
+    code: tl.constexpr = (
+        "{ .reg .b64 once; createpolicy.fractional.L2::evict_first.b64 once, 1.0;"
+        " ld.global.L1::no_allocate.L2::cache_hint.v4.b32 {$0, $1, $2, $3}, [$4], once; }"
+    )
     return tl.inline_asm_elementwise(code, "=r,=r,=r,=r,l", [pointer], (tl.int32,) * 4, False, 1)
+
+
+@triton.jit
+def load_words(pointer: tl.tensor, live: tl.tensor, ONCE: tl.constexpr) -> tl.tuple:
+    """16 bytes as four words, or zeros where not `live`. What is read only ONCE stays out of L1."""
+    hint: tl.constexpr = ".L1::no_allocate" if ONCE else ""
+    code: tl.constexpr = (
+        "{ .reg .pred p; setp.ne.b32 p, $5, 0; mov.b32 $0, 0; mov.b32 $1, 0; mov.b32 $2, 0; mov.b32 $3, 0;"
+        f" @p ld.global{hint}.v4.b32 {{$0, $1, $2, $3}}, [$4]; }}"
+    )
+    operands = [pointer, live.to(tl.int32)]
+    return tl.inline_asm_elementwise(code, "=&r,=&r,=&r,=&r,l,r", operands, (tl.int32,) * 4, False, 1)
+
+
+@triton.jit
+def load(pointer: tl.tensor, live: tl.tensor) -> tl.tensor:
+    """A float of any type as float32, or 0 where not `live`."""
+    WIDE: tl.constexpr = pointer.dtype.element_ty == tl.float32
+    BITS: tl.constexpr = 32 if WIDE else 16
+    code: tl.constexpr = f"{{ .reg .pred p; setp.ne.b32 p, $2, 0; mov.b{BITS} $0, 0; @p ld.global.b{BITS} $0, [$1]; }}"
+    operands = [pointer, live.to(tl.int32)]
+    bits = tl.inline_asm_elementwise(code, "=&r,l,r" if WIDE else "=&h,l,r", operands, tl.int32 if WIDE else tl.int16, False, 1)
+    return bits.to(pointer.dtype.element_ty, bitcast=True).to(tl.float32)
+
+
+@triton.jit
+def store(pointer: tl.tensor, value: tl.tensor, live: tl.tensor, ADD: tl.constexpr) -> None:
+    """Store a float where `live`, or ADD it to a float32. To add, no two threads may hold one element."""
+    WIDE: tl.constexpr = pointer.dtype.element_ty == tl.float32
+    verb: tl.constexpr = "red.global.add.f32" if ADD else "st.global.b32" if WIDE else "st.global.b16"
+    code: tl.constexpr = f"{{ .reg .pred p; setp.ne.b32 p, $3, 0; @p {verb} [$1], $2; }}"
+    bits = value.to(pointer.dtype.element_ty).to(tl.int32 if WIDE else tl.int16, bitcast=True)
+    operands = [pointer, bits, live.to(tl.int32)]
+    tl.inline_asm_elementwise(code, "=r,l,r,r" if WIDE else "=r,l,h,r", operands, tl.int32, False, 1)
 
 
 @triton.jit
@@ -89,12 +127,37 @@ def dot4(unsigned: tl.tensor, signed: tl.tensor, total: tl.tensor) -> tl.tensor:
     return tl.inline_asm_elementwise(code, "=r,r,r,r", [unsigned, signed, total], tl.int32, True, 1)
 
 
+@triton.constexpr_function
+def _add_code(byte: int, bits: int, sums: int) -> str:
+    fields, lines = 8 // bits, []
+    for bit in range(8):
+        field = bit // bits
+        total = field * (sums // bits) // fields * bits + bit % bits
+        lines.append(f"and.b32 t, ${2 * sums + fields}, {1 << 8 * byte + bit}; setp.ne.b32 p, t, 0;")
+        lines.append(f"@p add.f32 ${total}, ${total}, ${2 * sums + field};")
+    return "{ .reg .pred p; .reg .b32 t; " + " ".join(lines) + " }"
+
+
+@triton.constexpr_function
+def _add_constraints(sums: int, inputs: int) -> str:
+    return ",".join(["=&r"] * sums + [str(tied) for tied in range(sums)] + ["r"] * inputs)
+
+
 @triton.jit
-def mask_or(word: tl.tensor, mask: tl.tensor, bits: tl.tensor) -> tl.tensor:
-    """word & mask | bits in one instruction; the compiler takes two when both are constants."""
-    code: tl.constexpr = "lop3.b32 $0, $1, $2, $3, 0xEA;"
-    operands = [word, tl.cast(mask, tl.int32), tl.cast(bits, tl.int32)]
-    return tl.inline_asm_elementwise(code, "=r,r,r,r", operands, tl.int32, True, 1)
+def add_where_set(sums: tl.tuple, x: tl.tuple, word: tl.tensor, BYTE: tl.constexpr) -> tl.tuple:
+    """Add each field's x to one of `sums` [groups, bits of a code] for each bit that is set in a byte.
+
+    Side by side like this, seven of the eight tests become one instruction.
+    """
+    code: tl.constexpr = _add_code(BYTE, 8 // len(x), len(sums))
+    constraints: tl.constexpr = _add_constraints(len(sums), len(x) + 1)
+    return tl.inline_asm_elementwise(code, constraints, sums + x + (word,), (tl.float32,) * len(sums), True, 1)
+
+
+@triton.jit
+def reciprocal(x: tl.tensor) -> tl.tensor:
+    """In one instruction, for x of ordinary size."""
+    return tl.inline_asm_elementwise("rcp.approx.ftz.f32 $0, $1;", "=r,r", [x], tl.float32, True, 1)
 
 
 @triton.jit
@@ -114,14 +177,16 @@ def signed_levels(codes: tl.tensor, FIELD: tl.constexpr, W: tl.constexpr) -> tl.
 
 
 @triton.jit
-def byte_pair(word: tl.tensor, PAIR: tl.constexpr, ZERO: tl.constexpr, scale: tl.tensor) -> tl.tuple:
-    """(byte - ZERO) * scale in float16, for bytes 2 * PAIR and the next. `scale` may be None.
+def half_levels(word: tl.tensor, SHIFT: tl.constexpr, scale: tl.tensor, W: tl.constexpr) -> tl.tuple:
+    """The float16 levels of the codes at bit SHIFT of a word's halves, times `scale` unless that is None.
 
-    A byte below 0x64 in a float16's upper half spells 1024 + byte.
+    A code laid into a float whose bit there is worth the stride needs only a subtraction.
     """
+    UNIT: tl.constexpr = SHIFT - W.stride + 1  # the bit that is worth 1
+    BASE: tl.constexpr = 25 - UNIT << 10
     levels: tl.constexpr = (
-        f"{{ .reg .b32 v, c; prmt.b32 v, 0x64646464, $2, {0x0504 + 0x202 * PAIR};"
-        f" mov.b32 c, {(0x6400 + ZERO) * 0x10001}; sub.f16x2 v, v, c;"
+        f"{{ .reg .b32 v, c; lop3.b32 v, $2, {((1 << W.bits) - 1 << SHIFT) * 0x10001}, {BASE * 0x10001}, 0xEA;"
+        f" mov.b32 c, {(BASE + (W.zero << UNIT)) * 0x10001}; sub.f16x2 v, v, c;"
     )
     if scale is None:
         code: tl.constexpr = levels + " mov.b32 {$0, $1}, v; }"

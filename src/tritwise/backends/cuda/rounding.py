@@ -5,8 +5,8 @@ int8            One float16, after a power of two has brought the row's largest 
                 about 25 times finer than int8 with a scale per 32, and costs the product no rescaling.
 int8_per_token  BitNet's integers, as int8, or as float16 where the product cannot take int8.
 
-16-bit values are stored with the pairs of each 16 in the order 0 2 4 6 1 3 5 7, which is the order in which
-the tensor cores meet the weights of a word.
+Of each 16 values in 16 bits, the even ones are stored before the odd ones: that is the order in which the
+tensor cores meet the weights.
 """
 
 import torch
@@ -60,37 +60,38 @@ def _load(source: tl.tuple, k: tl.tensor, columns: tl.tensor) -> tl.tuple:
 @triton.jit
 def _store(at: tl.tensor, values: tl.tensor, inside: tl.tensor) -> None:
     if at.dtype.element_ty != tl.int8:
-        pairs = tl.reshape(values, (values.numel // 16, 4, 2, 2))
-        values = tl.reshape(tl.permute(pairs, (0, 2, 1, 3)), (values.numel,))
+        pairs = tl.reshape(values, (values.numel // 16, 8, 2))
+        values = tl.reshape(tl.permute(pairs, (0, 2, 1)), (values.numel,))
     tl.store(at, values, inside)
 
 
-@triton.jit(do_not_specialize=["counter_count"])
+@triton.jit(do_not_specialize=["padded_rows"])
 def round_kernel(
     source: tl.tuple,
     rounded: tl.tensor,
     factors: tl.tensor,
-    counters: tl.tensor,
-    counter_count: tl.tensor,
-    columns: tl.tensor,
     padded_rows: tl.tensor,
-    padded: tl.tensor,
+    K: tl.constexpr,
+    PADDED: tl.constexpr,
     RULE: tl.constexpr,
     BLOCK: tl.constexpr,
     HOPPER: tl.constexpr,
 ) -> None:
-    """A program takes a row. Between them they also clear the counters of the product that follows."""
-    ptx.release(HOPPER)
-    m, rows, lane = tl.program_id(0), tl.num_programs(0), tl.arange(0, BLOCK)
+    """A program takes a row.
+
+    The product is released only once the GPU is empty, or its programs would crowd the free processors.
+    """
+    m, lane = tl.program_id(0), tl.arange(0, BLOCK)
     ptx.wait(HOPPER)
-    x, squares = _load(source, lane, columns)
+    ptx.release(HOPPER)
+    x, squares = _load(source, lane, K)
     peak = tl.abs(x)
-    for first in range(BLOCK, columns, BLOCK):
-        later, more = _load(source, first + lane, columns)
+    for first in range(BLOCK, K, BLOCK):
+        later, more = _load(source, first + lane, K)
         peak, squares = ptx.larger(peak, tl.abs(later)), squares + more
     factor = 1.0
     if source.gain is not None:
-        factor = inverse_rms(tl.sum(squares), columns, source.eps)
+        factor = inverse_rms(tl.sum(squares), K, source.eps)
     if RULE == "int8_per_token":
         scale, factor = token_scale(tl.reduce(peak, 0, ptx.larger), factor)
     elif RULE == "int8":
@@ -98,35 +99,32 @@ def round_kernel(
         factor *= inverse
     tl.store(factors + m, factor)
 
-    for first in range(0, padded, BLOCK):
+    for first in range(0, PADDED, BLOCK):
         k = first + lane
         if first:
-            x, _ = _load(source, k, columns)
-        at = rounded + offset(m, padded) + k
+            x, _ = _load(source, k, K)
+        at = rounded + offset(m, PADDED) + k
         if RULE == "int8_per_token":
-            _store(at, round_to_int(ptx.multiply(x, scale)).to(rounded.dtype.element_ty), k < padded)
+            _store(at, round_to_int(ptx.multiply(x, scale)).to(rounded.dtype.element_ty), k < PADDED)
         elif RULE == "int8":
-            _store(at, (x * scale).to(tl.float16), k < padded)
+            _store(at, (x * scale).to(tl.float16), k < PADDED)
         else:
             for limb in tl.static_range(3):
                 top, x = top_limb(x)
-                _store(at + offset(limb * padded_rows, padded), top, k < padded)
-    for first in range(m * 128, counter_count, rows * 128):
-        index = first + tl.arange(0, 128)
-        tl.store(counters + index, 0, index < counter_count)
+                _store(at + offset(limb * padded_rows, PADDED), top, k < PADDED)
 
 
 def round_rows(
-    gpu: Gpu, source: Source, rule: Rule, dtype: torch.dtype, padded: tuple[int, int], counter_count: int
-) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
-    """The rows as [limbs, *padded], a factor for the sums of each, and counters at 0.
+    gpu: Gpu, source: Source, rule: Rule, dtype: torch.dtype, padded: tuple[int, int]
+) -> tuple[torch.Tensor, torch.Tensor]:
+    """The rows as [limbs, *padded], and a factor for the sums of each.
 
     Spare columns hold 0. Spare rows hold anything, since each row reaches only its own sums.
     """
     m, k = source.x.shape
     rounded = gpu.empty(3 if rule == "float" else 1, *padded, dtype=dtype)
-    factors, counters = gpu.empty(padded[0]), gpu.empty(max(counter_count, 1), dtype=torch.int32)
+    factors = gpu.empty(padded[0])
     block = min(max(power_above(padded[1]), 512), MAX_BLOCK)
-    arguments = source, rounded, factors, counters, counter_count, k, *padded, rule, block
-    gpu.launch(round_kernel, (m,), *arguments, num_warps=max(4, block // 1024))
-    return rounded, factors, counters
+    arguments = source, rounded, factors, padded[0], k, padded[1], rule, block
+    gpu.launch(round_kernel, (m,), *arguments, num_warps=min(max(4, block // 512), 16))
+    return rounded, factors

@@ -24,7 +24,6 @@ class VectorTile:
     registers: int  # few enough for the next kernel to fit beside this one
     programs: int = field(repr=False)  # at most; no kernel is compiled for it
     walks: bool  # whether a program has more than one tile
-    ahead: int  # tiles that a program keeps on their way to L2
     steps: int  # chunks that a thread has of each of its rows
     pieces: int  # groups in a chunk
     span: int  # values of x that are staged at once
@@ -45,22 +44,21 @@ class MatrixTile:
     prefetch: bool
     operand: Literal["int8", "float16", "bfloat16"]
     scaling: Literal["weights", "blocks", "rows"]
+    integer_sums: bool
     pieces: int  # products in a block: more than one where a chunk spans several groups
     groups: int  # scales in a piece
 
 
 def vector_tile(
-    w: Layout, n: int, rule: Rule, block_n: int, lanes: int, warps: int, programs: int, ahead: int, registers: int
+    w: Layout, n: int, rule: Rule, block_n: int, lanes: int, warps: int, programs: int, registers: int
 ) -> VectorTile:
     """Work out what follows from the free choices."""
     width, span, steps = 16 * w.fields, 128 * warps, ceil_div(w.chunks, lanes)
     parts = ceil_div(steps * lanes * width, span)
     pitch = parts * span // width + (1 if rule == "float" else 8 // w.fields)
     shared_bytes = pitch * w.fields * (64 if rule == "float" else 24)
-    rounds, pieces = ceil_div(n, block_n * programs), max(1, width // (w.group or width))
-    walk = rounds > 1, min(ahead, rounds - 1)
-    staging = span, parts, pitch, shared_bytes
-    return VectorTile(block_n, lanes, warps, registers, programs, *walk, steps, pieces, *staging)
+    walks, pieces = n > block_n * programs, max(1, width // (w.group or width))
+    return VectorTile(block_n, lanes, warps, registers, programs, walks, steps, pieces, span, parts, pitch, shared_bytes)
 
 
 def matrix_tile(
@@ -92,7 +90,7 @@ def matrix_tile(
     groups = max(1, block_k // pieces // (w.group or block_k))
     blocks = ceil_div(w.columns, block_k * splits)
     shape = block_n, block_m, block_k, warps, stages, ceil_div(w.columns, block_k * blocks), blocks
-    return MatrixTile(*shape, prefetch, operand, scaling, pieces, groups)
+    return MatrixTile(*shape, prefetch, operand, scaling, (operand, scaling) == ("int8", "rows"), pieces, groups)
 
 
 @lru_cache(maxsize=4096)
@@ -103,16 +101,26 @@ def choose(gpu: Gpu, w: Layout, fits_float16: bool, rule: Rule, m: int, n: int) 
 
 
 def _choose_vector(gpu: Gpu, w: Layout, rule: Rule, n: int) -> VectorTile | None:
-    lanes = min(power_above(w.chunks), 32)
-    while ceil_div(w.chunks, lanes) > 3 and lanes < 256:
-        lanes *= 2
-    block_n = max(8, 4 * 256 // lanes)
-    tile = vector_tile(w, n, rule, block_n, lanes, 8, gpu.processors, 4, 128)
-    return tile if tile.shared_bytes <= MAX_STAGED_BYTES and tile.steps <= 4 else None
+    """One tile to a processor if the registers allow it, else two, else two programs that walk."""
+    lanes = 16 if w.chunks <= 48 else 32 if w.chunks <= 192 else power_above(ceil_div(w.chunks, 4))
+    held = ceil_div(w.chunks, lanes) * (4 + max(1, 16 * w.fields // (w.group or w.columns + 128)))  # for each row
+    across = max(1, 256 // lanes)  # rows that the threads of a program cover at once
+    rows = power_above(ceil_div(n, across * gpu.processors))
+    if rows > 4 or rows * held > 40:
+        rows = max(1, rows // 2)
+    if rows > 4 or rows * held > 60:
+        rows = min(4, power_below(40 // held))
+    block_n = max(rows * across, 2)
+    tile = vector_tile(w, n, rule, block_n, min(lanes, 256), 8, 2 * gpu.processors, 128)
+    return tile if tile.shared_bytes <= MAX_STAGED_BYTES else None
 
 
 def _choose_matrix(gpu: Gpu, w: Layout, fits_float16: bool, rule: Rule, m: int, n: int) -> MatrixTile:
-    block_m = min(max(power_above(m), 16), 64 if rule == "float" else 128)
-    tiles = ceil_div(n, 64) * ceil_div(m, block_m)
-    splits = min(power_below(2 * gpu.processors // tiles), 8)
-    return matrix_tile(w, fits_float16, rule, 64, block_m, 256 if m <= 32 else 128, 4, 3 if gpu.hopper else 2, splits, m <= 64)
+    block_m = min(max(power_above(m), 16), 32 if rule == "float" else 128)
+    m_tiles = ceil_div(m, block_m)
+    tall = ceil_div(n, 128) * m_tiles >= (5 if rule != "float" else 1) * gpu.processors
+    block_n, tiles = (128, ceil_div(n, 128) * m_tiles) if tall else (64, ceil_div(n, 64) * m_tiles)
+    splits = min(power_below((4 if m <= 32 else 3 if m <= 64 else 2) * gpu.processors // tiles), 8, power_below(w.columns // 512))
+    block_k = (256 if m <= 32 else 128) * (2 if rule == "int8_per_token" and not w.group else 1)
+    stages = 2 if gpu.shared_bytes < 128 << 10 else 4 if block_m * block_k <= 8192 and rule != "float" else 3
+    return matrix_tile(w, fits_float16, rule, block_n, block_m, block_k, 4, stages, splits, False)
