@@ -106,6 +106,7 @@ class Cache:
             len(op.rope.frequencies), address_of(self._turns[op.rope]),
             address_of(self._positions), address_of(self._row_pages), queries, partials,
             address_of(self._tiles[group]), tiling.tiles, splits,
+            4 * (op.qkv.width - op.width) if op.gated else 0,
         )  # fmt: skip
         job.add(compiled(kernels.place_heads), heads, rows * op.kv_heads, 64 * group * padded, 4 * padded)
         tile = kernels.QueryTile(tiling.queries, TILES.attention[tiling.queries], op.head_dim, padded)

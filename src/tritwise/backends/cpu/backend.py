@@ -2,7 +2,7 @@
 
 from functools import lru_cache
 from math import prod
-from typing import Any
+from typing import Any, get_args
 
 import numpy as np
 
@@ -21,7 +21,7 @@ from tritwise.backends.host import HostBackend
 from tritwise.backends.strides import collapse
 from tritwise.coded import CodedMatrix
 from tritwise.machine import get_threads
-from tritwise.plan import Plan, Rule
+from tritwise.plan import Extension, Plan, Rule
 
 X, OUT, BIAS, W = map(operand, range(4))
 JOBS = 1024  # kept for each kernel
@@ -33,6 +33,7 @@ Form = tuple[Strides, np.dtype] | None  # what a job needs to know of an optiona
 
 class CpuBackend(HostBackend):
     name = "cpu"
+    extensions = frozenset(get_args(Extension))
 
     def describe(self) -> str:
         return f"{CPU_NAME}, {ISA.name}, {get_threads()} thread{'s' * (get_threads() > 1)}"
@@ -85,6 +86,7 @@ class CpuBackend(HostBackend):
     def compile(self, plan: Plan) -> Program:
         from tritwise.backends.cpu.program import CpuProgram
 
+        self.require(plan)
         return CpuProgram(plan)
 
 

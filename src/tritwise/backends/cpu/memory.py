@@ -4,7 +4,7 @@ import ctypes
 
 import numpy as np
 
-from tritwise.plan import Norm
+from tritwise.plan import Norm, Prepare, Rotation
 
 ALIGNMENT = 64  # a cache line
 SLAB_BYTES = 256 << 20
@@ -42,10 +42,12 @@ class Arena:
 
 
 class Constants:
-    """Keeps the gains of a plan's norms where kernels can read whole vectors of them."""
+    """Keeps a plan's gains, signs and taps where kernels can read whole vectors of them."""
 
     def __init__(self) -> None:
         self._gains: dict[Norm, np.ndarray] = {}
+        self._signs: dict[Rotation, np.ndarray] = {}
+        self._floats: dict[int, np.ndarray] = {}
 
     def norm(self, norm: Norm | None) -> tuple[int, float]:
         """The address of the gain, or 0, and eps."""
@@ -54,6 +56,21 @@ class Constants:
         if norm not in self._gains:
             self._gains[norm] = np.concatenate([norm.gain, np.zeros(ALIGNMENT // 4)], dtype=np.float32)
         return address_of(self._gains[norm]), norm.eps
+
+    def rotation(self, rotation: Rotation | None) -> tuple[int, int]:
+        """The address of the signs over sqrt(block), or 0, and the block."""
+        if rotation is None:
+            return 0, 0
+        if rotation not in self._signs:
+            self._signs[rotation] = (rotation.signs * rotation.block**-0.5).astype(np.float32)
+        return address_of(self._signs[rotation]), rotation.block
+
+    def preparation(self, op: Prepare) -> tuple[int, float, int, int]:
+        return *self.norm(op.norm), *self.rotation(op.rotation)
+
+    def floats(self, array: np.ndarray) -> int:
+        """The address of an op's array, which lives as long as the plan."""
+        return address_of(self._floats.setdefault(id(array), np.ascontiguousarray(array, np.float32)))
 
 
 def round_up(value: int, multiple: int) -> int:

@@ -35,6 +35,8 @@ class Input(NamedTuple):
     count: int  # type: ignore[assignment]
     gain: int = 0  # the address of an RMS norm's, if there is one
     eps: float = 0.0
+    signs: int = 0  # likewise, of a rotation
+    rotation_block: int = 0
 
     def part(self, first: int, count: int) -> "Input":
         return self._replace(rows=self.rows.below(first), count=count)
@@ -91,7 +93,7 @@ def _source(job: Job, x: Input, layout: Layout, rule: Rule, rows: int, nbytes: i
     """For `rows` rows, padding included, that take `nbytes` once they are prepared."""
     padded = layout.padded_columns
     outliers = job.workspace("outliers", 8 * rows * (padded + 1)) if rule == "float" else 0
-    fields = *x.rows, layout.columns, padded, x.gain, x.eps, job.workspace("prepared", nbytes), x.count
+    fields = *x.rows, layout.columns, padded, *x[2:], job.workspace("prepared", nbytes), x.count
     return prepare.Source(*fields, RULES[rule], block=layout.block, zero=layout.zero, outliers=outliers)
 
 
@@ -169,7 +171,7 @@ def add_dense(job: Job, x: Input, w: Rows, shape: tuple[int, int], out: Output) 
     for first in range(0, x.count, most):
         count = min(most, x.count - first)
         ready = job.workspace("prepared", 4 * (most + 3) * padded)
-        source = prepare.Source(*x.rows.below(first), columns, padded, x.gain, x.eps, ready, count)
+        source = prepare.Source(*x.rows.below(first), columns, padded, *x[2:], ready, count)
         kernel = compiled(prepare.prepare_dense, LANES, 2 if w.kind == BF16 else 1)
         job.add(kernel, source, round_up(count, tokens), 8 * padded)
         fields = *out.below(first).fields(count, outputs), w.address, w.row_stride, columns, ready, padded

@@ -9,8 +9,10 @@ from tritwise.backends.base import Program
 from tritwise.backends.cpu import panels, shortlist
 from tritwise.backends.cpu.attention import Cache, Tiling
 from tritwise.backends.cpu.compiler import compiled
+from tritwise.backends.cpu.delta import States
 from tritwise.backends.cpu.job import Job, Rows, operand
 from tritwise.backends.cpu.kernels import matrix
+from tritwise.backends.cpu.kernels.rotation import Rotated, rotate_back
 from tritwise.backends.cpu.kernels.rows import Gather, gather_rows
 from tritwise.backends.cpu.memory import Arena, Constants, address_of, round_up
 from tritwise.backends.cpu.products import Input, Output, add_dense, add_packed, matrix_fields, rows_of
@@ -18,7 +20,7 @@ from tritwise.backends.cpu.simd.floats import WIDTH
 from tritwise.backends.reference.sampling import log_probability, sample
 from tritwise.coded import CodedMatrix
 from tritwise.machine import get_threads
-from tritwise.plan import Attention, Embed, Linear, Op, Plan, Prepare, Select, Value, Weight, inputs
+from tritwise.plan import Attention, DeltaNet, Embed, Linear, Op, Plan, Prepare, Select, Value, Weight, inputs
 from tritwise.step import MAX_OUTPUTS, PREVIOUS, Result, Step
 
 TOKENS, OUTPUTS, RESULT = map(operand, range(3))
@@ -30,7 +32,7 @@ Tilings = tuple[tuple[int, Tiling], ...]
 class CpuProgram(Program):
     def __init__(self, plan: Plan) -> None:
         self._plan, self._constants = plan, Constants()
-        self._cache = Cache(plan, self._constants)
+        self._cache, self._states = Cache(plan, self._constants), States(plan, self._constants)
         self._weights: dict[Weight, panels.Panels | np.ndarray] = {}
         self._last_reader: dict[Op, Op] = {}
         arena = Arena()
@@ -53,10 +55,13 @@ class CpuProgram(Program):
     def _compile_all(self) -> None:
         """Meet every kernel that a step may need now, so that no later reply stalls for one."""
         for rows in 1, 2, 3, 4, MAX_OUTPUTS:
-            self._build(rows, rows, self._cache.sample_tilings(rows), False, 1)
+            self._build(rows, rows, self._cache.sample_tilings(rows), 1, False, 1)
 
     def reserve(self, pages: int) -> None:
         self._cache.reserve(pages)
+
+    def reserve_states(self, states: int) -> None:
+        self._states.reserve(states)
 
     def submit(self, step: Step) -> Callable[[], Result]:
         rows, head = step.rows(), self._plan.logits
@@ -66,7 +71,8 @@ class CpuProgram(Program):
             raise IndexError("A token lies outside the vocabulary.")
         weights = self._weights[head.weight]
         short = isinstance(weights, np.ndarray) and shortlist.applies(step)
-        key = len(rows.tokens), len(rows.outputs), self._cache.begin(step, rows), short, get_threads()
+        tilings, segments = self._cache.begin(step, rows), self._states.begin(step)
+        key = len(rows.tokens), len(rows.outputs), tilings, segments, short, get_threads()
         if key not in self._jobs:
             if len(self._jobs) == MAX_JOBS:
                 del self._jobs[next(iter(self._jobs))]
@@ -78,7 +84,7 @@ class CpuProgram(Program):
         if short and isinstance(weights, np.ndarray):
             norm = head.x.norm
             self._shortlist = self._shortlist or shortlist.Shortlist(
-                weights, norm, self._constants.norm(norm)
+                weights, norm, self._constants.preparation(head.x)
             )
             found, draw = found[:, : head.x.width], self._shortlist.sample
         tokens = list(map(draw, found, step.samplings, rows.tokens[rows.outputs]))
@@ -86,7 +92,9 @@ class CpuProgram(Program):
         logprobs = list(map(log_probability, found, tokens)) if step.logprobs else None
         return lambda: Result(tokens, found if step.logits else None, logprobs)
 
-    def _build(self, rows: int, outputs: int, tilings: Tilings, short: bool, threads: int) -> Job:
+    def _build(
+        self, rows: int, outputs: int, tilings: Tilings, segments: int, short: bool, threads: int
+    ) -> Job:
         """With `short`, the result is the head's input instead of its output."""
         job, head = Job(threads), self._plan.logits
         values: dict[Op, Input] = {}
@@ -120,6 +128,8 @@ class CpuProgram(Program):
                 self._add_embed(job, op, out, count)
             elif isinstance(op, Attention):
                 self._cache.add_stages(job, op, x.rows, out, count, dict(tilings)[op.heads // op.kv_heads])
+            elif isinstance(op, DeltaNet):
+                self._states.add_stage(job, op, x.rows, values[op.rates].rows, out, count, segments)
             elif not handed_on:
                 _add_gather(job, x.rows, op.width, OUTPUTS, out, count)
             values[op] = Input(out, count)
@@ -131,7 +141,7 @@ class CpuProgram(Program):
     def _add_linear(self, job: Job, op: Linear, x: Input, out: Rows) -> None:
         if not x.count:
             return
-        x, w = Input(x.rows, x.count, *self._constants.norm(op.x.norm)), self._weights[op.weight]
+        x, w = Input(x.rows, x.count, *self._constants.preparation(op.x)), self._weights[op.weight]
         output = Output(out, accumulate=op.residual is not None, gate=op.gate)
         if isinstance(w, np.ndarray):
             add_dense(job, x, rows_of(w), op.weight.shape, output)
@@ -147,6 +157,9 @@ class CpuProgram(Program):
                 *matrix_fields(table.buffer.address, table.layout), op.width, TOKENS, *out[:2]
             )
             job.add(compiled(matrix.packed_rows), lookup, count, 64 * op.width)
+        if op.rotation:
+            rotated = Rotated(*out[:2], op.width, *self._constants.rotation(op.rotation))
+            job.add(compiled(rotate_back), rotated, count, 8 * op.width)
 
 
 _EVERY_ROW = np.arange(MAX_OUTPUTS, dtype=np.int32)

@@ -45,8 +45,8 @@ def _release_pages(array: np.ndarray) -> None:
 
 
 class Shortlist:
-    def __init__(self, head: np.ndarray, norm: Norm | None, gain: tuple[int, float]) -> None:
-        self._head, self._norm, self._gain = head, norm, gain
+    def __init__(self, head: np.ndarray, norm: Norm | None, preparation: tuple[int, float, int, int]) -> None:
+        self._head, self._norm, self._preparation = head, norm, preparation
         self._bounds, self._ids = np.empty(len(head), np.float32), np.arange(len(head))
         coding = Coding(head.shape, 8, 128, head.shape[1], np.dtype(np.float32))
         self._rough = panels.pack_rows(coding, self._round)
@@ -66,7 +66,7 @@ class Shortlist:
 
     def _build(self, count: int, row_stride: int, threads: int) -> Job:
         """x, out and w are operands. `count` rows of the head, or with 0 the whole of its 8-bit copy."""
-        job, x = Job(threads), Input(Rows(operand(0), 0), 1, *self._gain)
+        job, x = Job(threads), Input(Rows(operand(0), 0), 1, *self._preparation)
         if count:
             w = rows_of(self._head)._replace(address=operand(2), row_stride=row_stride)
             add_dense(job, x, w, (count, self._head.shape[1]), Output(Rows(operand(1), 0)))
@@ -83,7 +83,7 @@ class Shortlist:
         return logits[: len(ids)] if few else logits[ids]
 
     def sample(self, x: np.ndarray, sampling: Sampling, own_token: int) -> int:
-        """`x` is the head's input, before its norm."""
+        """`x` is the head's input, before its norm and its rotation, which changes no length."""
         rough, ids, norm = np.empty(len(self._head), np.float32), self._ids, self._norm
         self._job(0, 0, get_threads()).run(address_of(x), address_of(rough), self._rough.buffer.address)
         normed = x if norm is None else reference.norm(x, norm.gain, None, norm.eps, center=False)

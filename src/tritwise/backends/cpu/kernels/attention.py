@@ -22,6 +22,7 @@ from tritwise.backends.cpu.simd.floats import (
     from_half,
     load_floats,
     read_row,
+    sigmoid,
     store_floats,
 )
 from tritwise.backends.cpu.simd.isa import LANES
@@ -86,6 +87,7 @@ class Heads(NamedTuple):
     tiles: int  # TileEntry [tile_count]
     tile_count: int
     splits: int
+    gates: int  # their offset in a row of `qkv`, or 0
 
 
 class TileEntry(NamedTuple):
@@ -263,12 +265,15 @@ def merge_heads() -> Kernel:
                 total += weight * get(float32, footer + TOTAL)
             kv_head, rest = divmod(query, a.rows * a.group)
             row, member = divmod(rest, a.group)
-            out = a.out + row * a.out_stride + 4 * (kv_head * a.group + member) * a.dims
+            column = 4 * (kv_head * a.group + member) * a.dims
+            out, gates = a.out + row * a.out_stride + column, a.qkv + row * a.qkv_stride + a.gates + column
             for i in range(0, a.dims, WIDTH):
                 sums = zeros(float32, 1, 1, WIDTH)
                 for split in range(a.splits):
                     part = load(float32, results + split * result_bytes + 4 * i, WIDTH)
                     sums = fma(part, get(float32, scratch + 4 * split), sums)
+                if a.gates:
+                    sums *= sigmoid(load_floats(gates + 4 * i, F32, 4, a.dims - i))
                 store_floats(out + 4 * i, F32, 4, a.dims - i, sums * (float32(1) / total))
 
     return kernel

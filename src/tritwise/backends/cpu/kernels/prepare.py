@@ -1,4 +1,4 @@
-"""Activations made ready for a product: normalised, rounded by a rule, and laid out for its kernel.
+"""Activations made ready for a product: normalised, rotated, rounded by a rule, and laid out for its kernel.
 
 Layout  For packed weights, [tile of tokens][block][token] holds the block's int8 values, in the order
         of the weights' planes, and then a note: see STEP and the offsets after it.
@@ -16,6 +16,7 @@ from typing import NamedTuple
 from numba import float32, float64, int8, int16, int32
 
 from tritwise.backends.cpu.compiler import Kernel
+from tritwise.backends.cpu.kernels.rotation import rotate
 from tritwise.backends.cpu.simd.floats import (
     INFINITY_BITS,
     ROUNDER,
@@ -69,6 +70,8 @@ class Source(NamedTuple):
     padded: int  # columns, with the zeros that follow; a multiple of WIDTH
     gain: int  # float32 [padded] for an RMS norm, or 0
     eps: float
+    signs: int  # float32 [columns] for a rotation, or 0
+    rotation_block: int
     target: int
     rows: int  # units past these are padding, and become zeros
     # For packed weights only:
@@ -97,6 +100,8 @@ def _normed_row(a: Source, row: int, at: int) -> None:
     read_row(at, a.padded, a.x + row * a.row_stride, a.kind, a.stride, a.columns if row < a.rows else 0)
     if a.gain:
         apply_rms_norm(at, a.columns, a.gain, a.eps)
+    if a.signs:
+        rotate(at, a.columns, a.signs, a.rotation_block)
 
 
 def prepare_dense(lanes: int, hands: int) -> Kernel:

@@ -152,3 +152,8 @@ def exp(x: Vec) -> Vec:
     r = fma(whole, 2.1219444e-4, fma(whole, -0.693359375, x))  # x - whole * log(2), in two parts
     series = fma(fma(fma(fma(fma(fma(r, 1 / 720, 1 / 120), r, 1 / 24), r, 1 / 6), r, 0.5), r, 1.0), r, 1.0)
     return series * view((view(shifted, int32) + 127) << 23, float32)
+
+
+@inline
+def sigmoid(x: Vec) -> Vec:
+    return 1.0 / (exp(0.0 - x) + 1.0)

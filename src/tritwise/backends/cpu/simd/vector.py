@@ -270,6 +270,12 @@ def every_other(_: Any, vec: Any, first: Any) -> Any:
 
 
 @primitive
+def partners(_: Any, vec: Any, distance: Any) -> Any:
+    """Lane i gets lane i ^ distance."""
+    return _reorder(vec, [i ^ distance.literal_value for i in range(vec.lanes)], distance)
+
+
+@primitive
 def deal(_: Any, vec: Any, hands: Any, cards: Any) -> Any:
     """vec.reshape(-1, cards, hands).swapaxes(1, 2).ravel()."""
     count, each = hands.literal_value, cards.literal_value
