@@ -92,7 +92,7 @@ class Bench:
     ) -> dict:
         """Each of `rivals` is the dispatches of `calls` calls. `peer(count)` makes calls through CUDA."""
         ours = next(iter(rivals.values()))
-        busy_until = time.perf_counter() + WARM_UP_SECONDS * (1 if self.bandwidth is None else 0.1)
+        busy_until = time.perf_counter() + WARM_UP_SECONDS * (1 if self.bandwidth is None else 0.25)
         quickest = self.seconds(ours)
         while time.perf_counter() < busy_until:
             quickest = min(quickest, self.seconds(ours * 4) / 4)

@@ -2,7 +2,8 @@
 
 import threading
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager, suppress
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -57,7 +58,8 @@ class Gpu:
         self.shared_limit = granted["max-compute-workgroup-storage-size"]
         self.thread_limit = granted["max-compute-invocations-per-workgroup"]
         self._lock = threading.RLock()
-        self._submitted = self._awaited = 0
+        self._helper = ThreadPoolExecutor(1, "tritwise-webgpu")
+        self._awaited = 0
         self._staging: dict[int, Buffer] = {}
         self._recording: list[Dispatch] | None = None
 
@@ -119,9 +121,20 @@ class Gpu:
     def encode(self, dispatches: Iterable[Dispatch]) -> Any:
         """Commands that can be submitted once."""
         with self.calling():
-            encoder = self.device.create_command_encoder()
-            native.encode(encoder, dispatches)
-            return encoder.finish()
+            return native.encoder_of(self.device, dispatches).finish()
+
+    def encode_ahead(self, dispatches: Iterable[Dispatch]) -> Callable[[], Any]:
+        """The same, from the call returned. Half of the work needs no GIL, and goes to another thread."""
+        with self.calling():
+            finish = native.encoder_of(self.device, dispatches).finish
+        with suppress(RuntimeError):  # no work can be handed over once the main thread has ended
+            finish = self._helper.submit(finish).result
+
+        def commands() -> Any:
+            with self.calling():
+                return finish()
+
+        return commands
 
     def submit(
         self, commands: list[Any], reads: Sequence[tuple[Buffer, int, int]] = ()
@@ -137,7 +150,7 @@ class Gpu:
             for buffer, offset, nbytes in reads:
                 encoder.copy_buffer_to_buffer(buffer, offset, staging, end, nbytes)
                 end += nbytes
-            submission = self._submitted = native.submit(self.device, [*commands, encoder.finish()])
+            submission = native.submit(self.device, [*commands, encoder.finish()])
             if submission > self._awaited + SUBMISSIONS_AHEAD:
                 self._awaited = submission - SUBMISSIONS_AHEAD // 2
                 native.wait(self.device, self._awaited)

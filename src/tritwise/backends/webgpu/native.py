@@ -35,8 +35,9 @@ def shader_module(device: Any, label: str, code: str) -> Any:
     return _api.GPUShaderModule(label, handle, device)
 
 
-def encode(encoder: Any, dispatches: Iterable[Dispatch]) -> None:
-    """Append a compute pass. Its errors surface when the encoder is finished."""
+def encoder_of(device: Any, dispatches: Iterable[Dispatch]) -> Any:
+    """An encoder that holds one compute pass. Its errors surface when it is finished."""
+    encoder = device.create_command_encoder()
     work = encoder.begin_compute_pass()
     handle, null = work._internal, ffi.NULL
     set_pipeline = lib.wgpuComputePassEncoderSetPipeline
@@ -47,6 +48,7 @@ def encode(encoder: Any, dispatches: Iterable[Dispatch]) -> None:
         set_bindings(handle, 0, bindings._internal, 0, null)
         launch(handle, width, height, 1)
     work.end()
+    return encoder
 
 
 def submit(device: Any, commands: list[Any]) -> int:

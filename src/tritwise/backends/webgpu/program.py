@@ -82,8 +82,7 @@ class WebGpuProgram(Program):
         self.values = self._allocate()
         self._recorded: dict[tuple[Value, int, Schedule | None], list[Dispatch]] = {}
         self._lists: dict[Size, list[Dispatch]] = {}
-        self._spare: dict[Size, Any] = {}
-        self._latest: Size | None = None
+        self._spare: dict[Size, Callable[[], Any]] = {}
 
     def reserve(self, pages: int) -> None:
         self._grow(self.layers, pages)
@@ -105,23 +104,21 @@ class WebGpuProgram(Program):
         size = Size(rows, padded(outputs), Schedule.of(step, rows), len(samplings))
         self.step.write(step, rows)
         self.sampler.write(samplings)
-        self._latest = size
         listed = self.dispatches(size)
         while rows > tuning.GEMV_ROWS and len(listed) > PROMPT_DISPATCHES:
             self.gpu.run(listed[:PROMPT_DISPATCHES])
             listed = listed[PROMPT_DISPATCHES:]
-        commands = self._spare.pop(size, None) or self.gpu.encode(listed)
+        commands = self._spare.pop(size)() if size in self._spare else self.gpu.encode(listed)
 
         drawn_bytes, vocabulary = len(samplings) * DRAWN.itemsize, self.logits.width
         logit_bytes = 4 * outputs * vocabulary * step.logits
         reads = [(self.sampler.results, 0, drawn_bytes), (self.values[self.logits].buffer, 0, logit_bytes)]
         collect = self.gpu.submit([commands], [read for read in reads if read[2]])
+        if size.outputs == rows <= tuning.GEMV_ROWS:  # this is decoding, so the next step will be like it
+            self._spare = {size: self.gpu.encode_ahead(listed)}
 
         @cache
         def wait() -> Result:
-            if size is self._latest and outputs == rows <= tuning.GEMV_ROWS:
-                # Nothing is queued, and decoding will go on: encode its next step while this one runs.
-                self._spare = {size: self.gpu.encode(self.dispatches(size))}
             raw = np.empty(drawn_bytes + logit_bytes, np.uint8)
             collect(raw)
             drawn = raw[:drawn_bytes].view(DRAWN)
