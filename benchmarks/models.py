@@ -33,6 +33,8 @@ MODELS = {
     "8b-1bit": ("bonsai-8b", "q1_0", "q1_0", "q1_0", "q1_0"),
     "8b-ternary": ("bonsai-8b", "q2_0", "tq2_0", "q2_0", "iq2_bn"),
     "2b4t": ("bitnet-2b4t", "i2_s", "tq2_0", "q2_0", "iq2_bn"),
+    "bonsai2-2b": ("bonsai2-2b", "pq2_0", "tq2_0", "q2_0", "iq2_bn"),  # only ours is rotated
+    "bonsai2-27b": ("bonsai2-27b", "pq2_0", "tq2_0", "q2_0", "iq2_bn"),
     "tiny": ("tiny", "q1_0", "q1_0", "q1_0", "q1_0"),  # for trying the benchmark out
 }
 TESTS = ("decode", "prompt", "deep", "generate", "busy", "startup", "memory")
@@ -54,7 +56,7 @@ class Ours:
         self.args, self.where = args, ["--device", args.device, "-t", str(args.threads)]
 
     def file(self, model: str, layers: int | None = None) -> Path:
-        return model_file(self.args.folder, *MODELS[model][:2], layers)
+        return model_file(self.args.folder, *MODELS[model][:2], layers, rotated=True)
 
     def rate(self, file: Path, prompt: int, tokens: int, depth: int, logits: str = "all") -> float:
         sizes = ["-p", prompt, "-n", tokens, "-d", depth, "-r", self.args.repeats]
@@ -197,13 +199,13 @@ def main() -> None:
     parser.add_argument("--device", default="cpu")
     parser.add_argument("-t", "--threads", type=int, default=tw.get_threads())
     parser.add_argument("--peer", action="append", default=[], help="a llama-bench program; may be repeated")
-    parser.add_argument("--models", nargs="+", choices=MODELS, default=[m for m in MODELS if m != "tiny"])
+    parser.add_argument("--models", nargs="+", choices=MODELS, default=list(MODELS)[:-2])
     parser.add_argument("--tests", nargs="*", choices=TESTS, default=TESTS[:3])
     parser.add_argument("--rounds", type=int, default=3, help="turns that each program gets")
     parser.add_argument("--repeats", type=int, default=3, help="timings within one turn")
     parser.add_argument("--depth", type=int, default=4096, help="tokens of context in the test `deep`")
     parser.add_argument("--folder", type=Path, default=Path(tempfile.gettempdir()) / "tritwise-models")
-    parser.add_argument("--no-check", action="store_true", help="skip `tritwise check` on two layers")
+    parser.add_argument("--no-check", action="store_true", help="skip `tritwise check` on a few layers")
     parser.add_argument("--out", type=Path, help="save the rows here too")
     args = parser.parse_args()
 
@@ -217,7 +219,8 @@ def main() -> None:
     )
     for model in args.models:
         if not args.no_check:
-            output_of([*TRITWISE, "check", ours.file(model, layers=2), "--device", args.device])
+            layers = 4 if model.startswith("bonsai2") else 2  # some of each kind
+            output_of([*TRITWISE, "check", ours.file(model, layers), "--device", args.device])
         for test in args.tests:
             unit = {"startup": "s", "memory": "MB"}.get(test, "tokens/s")
             row = {"model": model, "test": test, "unit": unit}

@@ -69,16 +69,22 @@ def write_mlx(model, folder, bits):
     tensors = arrays(model)
     for name, weights in list(tensors.items()):
         if weights.ndim == 2:
-            groups = weights.reshape(len(weights), -1, 128)
-            biases = -np.abs(groups).max(axis=2)
-            scales = -biases * (2 if bits == 1 else 1)
-            codes = ((groups - biases[..., None]) / scales[..., None]).astype(np.uint32)
-            fields = codes.reshape(len(weights), -1, 32 // bits) << np.arange(0, 32, bits, np.uint32)
-            tensors[name] = fields.sum(axis=2, dtype=np.uint32)
-            tensors[name.replace(".weight", ".scales")] = scales.astype(np.float16)
-            tensors[name.replace(".weight", ".biases")] = biases.astype(np.float16)
+            tensors |= mlx_tensors(name.removesuffix(".weight"), weights, bits)
     layout = {"group_size": 128, "bits": bits}
     return write_tensors(model, folder, tensors, quantization=layout, quantization_config=layout)
+
+
+def mlx_tensors(module, weights, bits):
+    groups = weights.reshape(len(weights), -1, 128)
+    biases = -np.abs(groups).max(axis=2)
+    scales = -biases * (2 if bits == 1 else 1)
+    codes = ((groups - biases[..., None]) / scales[..., None]).astype(np.uint32)
+    fields = codes.reshape(len(weights), -1, 32 // bits) << np.arange(0, 32, bits, np.uint32)
+    return {
+        f"{module}.weight": fields.sum(axis=2, dtype=np.uint32),
+        f"{module}.scales": scales.astype(np.float16),
+        f"{module}.biases": biases.astype(np.float16),
+    }
 
 
 def gguf_arrays(model, permute=False):

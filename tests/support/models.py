@@ -23,6 +23,23 @@ FAMILIES = {
     "llama": {"tie_word_embeddings": False},
     "qwen3": {"tie_word_embeddings": True, "head_dim": 128, "rope_parameters": YARN},  # not hidden / heads
     "bitnet": {"tie_word_embeddings": True},
+    "qwen3_5_text": {
+        "tie_word_embeddings": False,
+        "num_hidden_layers": 3,
+        "layer_types": ["linear_attention", "full_attention", "linear_attention"],
+        "head_dim": 64,
+        "linear_num_key_heads": 2,
+        "linear_num_value_heads": 6,
+        "linear_key_head_dim": 64,
+        "linear_value_head_dim": 64,
+        "rope_parameters": {
+            "rope_type": "default",
+            "rope_theta": 1e4,
+            "partial_rotary_factor": 0.25,
+            "mrope_section": [3, 3, 2],
+            "mrope_interleaved": True,
+        },
+    },
 }
 
 
@@ -41,6 +58,8 @@ def random_model(family, weights="float", seed=0, **overrides):
     for name, parameter in model.named_parameters():
         if parameter.ndim == 1:
             values = rng.uniform(0.5, 1.5, parameter.shape)
+        elif parameter.ndim == 3:  # a convolution
+            values = rng.normal(0, 0.5, parameter.shape)
         else:
             kind = "float" if weights == "bitnet" and not is_projection(name) else weights
             values = _matrix(rng, kind, *parameter.shape) * parameter.shape[1] ** -0.5
@@ -55,7 +74,7 @@ def _matrix(rng, kind, rows, columns):
     if kind == "bitnet":
         return levels * rng.uniform(0.8, 1.6)
     group = int(kind.partition("_")[2] or 256)
-    return levels * rng.uniform(0.8, 1.6, (rows, columns // group)).repeat(group, axis=1)
+    return levels * rng.uniform(0.8, 1.6, (rows, -(-columns // group))).repeat(group, axis=1)[:, :columns]
 
 
 def is_projection(name):
