@@ -1,4 +1,4 @@
-"""Lets a small CPU call skip checks that an earlier call with the same shapes, strides and types passed.
+"""Lets a CPU call skip checks that an earlier call with the same shapes, strides and types passed.
 
 For a few rows, checking the arguments and viewing tensors as arrays takes longer than the kernel does.
 """
@@ -15,7 +15,6 @@ from tritwise.backends.cpu.memory import address_of
 from tritwise.matrix import PackedMatrix
 
 CAPACITY = 4096
-MAX_ELEMENTS = 1 << 16  # of a result; for larger ones the checks do not count
 
 _known: dict[Hashable, tuple[Replay, Callable[[], Any]]] = {}
 
@@ -52,7 +51,7 @@ def attempt(settings: Hashable, x: Any, w: Any, bias: Any) -> tuple[Any, Hashabl
 
 def remember(key: Hashable, replay: Replay | None, y: Any) -> Any:
     """Note how to repeat the call that gave `y`, and pass `y` on."""
-    if key is not None and replay is not None and y.nbytes <= MAX_ELEMENTS * y.itemsize:
+    if key is not None and replay is not None:
         if len(_known) >= CAPACITY:
             _known.clear()
         if type(y) is np.ndarray:
