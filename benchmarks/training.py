@@ -7,6 +7,7 @@ python -m benchmarks.training generate --layers 30 --out benchmarks/results/gene
 import argparse
 import copy
 import time
+from collections import defaultdict
 from functools import partial
 
 import torch
@@ -19,64 +20,92 @@ from tritwise.nn import BitLinear, pack_model
 
 WIDTH, FFN_WIDTH, LAYERS, VOCABULARY = 2560, 6912, 30, 128256  # of BitNet b1.58 2B4T
 PROMPT_TOKENS = 16
+GPU_DEPTH = 10  # layers in a step
 
 
-def steps(layer, x, grad, count, autocast):
-    """Forward and backward, with the gradients of both the input and the weights."""
-    for _ in range(count):
-        with torch.autocast(x.device.type, torch.bfloat16, enabled=autocast):
-            y = layer(x)
-        results = y, *torch.autograd.grad(y, (x, layer.weight), grad)
-    if x.is_cuda:
-        torch.cuda.synchronize()
-    return results
+def step(layers, inputs, grad, autocast):
+    """As in a model: every layer forward, then one backward pass for their inputs and weights."""
+    with torch.autocast(grad.device.type, torch.bfloat16, enabled=autocast, cache_enabled=False):
+        outputs = [layer(x) for layer, x in zip(layers, inputs, strict=True)]
+    grads = torch.autograd.grad(outputs, [*inputs, *(layer.weight for layer in layers)], [grad] * len(layers))
+    return outputs[0].detach(), grads[0], grads[len(layers)]
 
 
-def memory(layer, x, grad, autocast):
-    """Megabytes beyond the inputs: kept for the backward pass, and at the peak of both passes."""
+def waiting(call):
+    return lambda: (call(), torch.cuda.synchronize())
+
+
+def graph_of(call):
+    """A replay leaves out the host's time."""
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        call()
+    return graph.replay
+
+
+def peak_megabytes(call):
+    """Per layer, beyond weights and inputs."""
     torch.cuda.reset_peak_memory_stats()
     start = torch.cuda.memory_allocated()
-    with torch.autocast("cuda", torch.bfloat16, enabled=autocast):
-        y = layer(x)
-    kept = torch.cuda.memory_allocated() - start - y.nbytes
-    torch.autograd.grad(y, (x, layer.weight), grad)
-    return {"kept": round(kept / 1e6, 1), "peak": round((torch.cuda.max_memory_allocated() - start) / 1e6, 1)}
+    call()
+    return round((torch.cuda.max_memory_allocated() - start) / 1e6 / GPU_DEPTH, 1)
 
 
-def time_layers(report, device, tokens, precision, shapes, rounds):
+def rival_steps(device, tokens, precision, n, k):
     """`precision` is the layer's type, or "autocast" for float32 weights with bfloat16 inputs."""
-    autocast, calls, rows = precision == "autocast", 10 if device == "cuda" else 1, []
+    autocast, depth = precision == "autocast", GPU_DEPTH if device == "cuda" else 1
     dtype = torch.bfloat16 if autocast else getattr(torch, precision)
-    for n, k in shapes:
-        torch.compiler.reset()  # each shape gets code of its own
-        ours = BitLinear(k, n, device=device, dtype=torch.float32 if autocast else dtype)
-        peer, plain = (
-            bitnet.AutoBitLinear(k, n, False, "meta", online_quant=True),
-            nn.Linear(k, n, False, "meta"),
-        )
-        peer.weight = plain.weight = ours.weight
-        layers = {"tritwise": ours, "transformers": peer, "transformers compiled": torch.compile(peer)}
-        if device == "cuda":
-            layers["nn.Linear"] = plain
-        x = torch.randn(tokens, k, device=device, dtype=dtype, requires_grad=True)
-        grad = torch.randn(tokens, n, device=device, dtype=dtype)
-        pairs = zip(*(steps(layer, x, grad, 1, autocast) for layer in (ours, peer)), strict=True)
-        for name, (actual, expected) in zip(("y", "grad x", "grad w"), pairs, strict=True):
-            bound = 1e-3 if dtype is torch.float32 else 1e-2  # weights on a threshold may round either way
-            check(name, actual[:256], expected[:256].detach().double().cpu().numpy(), bound)
-        rivals = {name: partial(steps, layer, x, grad, calls, autocast) for name, layer in layers.items()}
-        labels = {"work": "forward and backward", "precision": precision, "tokens": tokens, "shape": [n, k]}
-        if device == "cuda":
-            rivals["transformers compiled"]()
-            labels["megabytes"] = {name: memory(layer, x, grad, autocast) for name, layer in layers.items()}
-        rows.append(report.time(labels, rivals, calls, rounds)["us"])
-    for peers in ["transformers", "transformers compiled"], ["nn.Linear"]:
-        if peers[0] in rows[0]:
-            ratios = [min(row[peer] for peer in peers) / row["tritwise"] for row in rows]
-            print(
-                f"{precision}, against {peers[0]}: {geometric_mean(ratios):.2f}x",
-                [round(r, 2) for r in ratios],
-            )
+    ours = [BitLinear(k, n, device=device, dtype=torch.float32 if autocast else dtype) for _ in range(depth)]
+    peers = [bitnet.AutoBitLinear(k, n, False, "meta", online_quant=True) for _ in ours]
+    plain = [nn.Linear(k, n, False, "meta") for _ in ours]
+    for layer, *others in zip(ours, peers, plain, strict=True):
+        others[0].weight = others[1].weight = layer.weight
+    stacks = {
+        "tritwise": ours,
+        "transformers": peers,
+        "transformers compiled": list(map(torch.compile, peers)),
+    }
+    inputs = [torch.randn(tokens, k, device=device, dtype=dtype, requires_grad=True) for _ in ours]
+    grad = torch.randn(tokens, n, device=device, dtype=dtype)
+    steps = {name: partial(step, layers, inputs, grad, autocast) for name, layers in stacks.items()}
+
+    bound = 1e-3 if dtype is torch.float32 else 1e-2  # a value on a threshold may round either way
+    expected = [each[:256].double().cpu().numpy() for each in steps["transformers"]()]
+    for name in "tritwise", "transformers compiled":
+        try:
+            for part, actual, wanted in zip(("y", "grad x", "grad w"), steps[name](), expected, strict=True):
+                check(f"{name}, {part}", actual[:256], wanted, bound)
+        except SystemExit as wrong:
+            if name == "tritwise":
+                raise
+            print(f"Left out, since a wrong answer has no speed: {wrong}")
+            del steps[name]
+    return steps | ({"nn.Linear": partial(step, plain, inputs, grad, autocast)} if device == "cuda" else {})
+
+
+def time_layer(report, device, tokens, precision, shape, rounds):
+    torch.compiler.reset()  # each shape gets code of its own
+    steps = rival_steps(device, tokens, precision, *shape)
+    labels = {"work": "forward and backward", "precision": precision, "tokens": tokens, "shape": shape}
+    if device == "cpu":
+        report.time(labels, steps, 1, rounds)
+        return
+    eager = {name: waiting(call) for name, call in steps.items()}
+    for call in eager.values():
+        call()
+    peaks = {name: peak_megabytes(call) for name, call in steps.items()}
+    report.time(labels | {"megabytes": peaks}, eager, GPU_DEPTH, rounds)
+    graphs = {name: waiting(graph_of(call)) for name, call in steps.items()}
+    report.time(labels | {"work": "the same in a CUDA graph"}, graphs, GPU_DEPTH, rounds)
+
+
+def summarize(rows):
+    ratios = defaultdict(list)
+    for row in rows:
+        for peer in "transformers", "nn.Linear":
+            if times := [us for name, us in row["us"].items() if name.startswith(peer)]:
+                ratios[row["work"], row["precision"], peer].append(min(times) / row["us"]["tritwise"])
+    for case, each in ratios.items():
+        print(f"{', '.join(case)}: {geometric_mean(each):.2f}x", [round(ratio, 2) for ratio in each])
 
 
 def bitnet_model(layers, linear_class):
@@ -158,7 +187,9 @@ def main():
     else:
         for precision in options.precisions or (["bfloat16", "autocast"] if gpu else ["float32"]):
             tokens = options.tokens or (4096 if gpu else 512)
-            time_layers(report, options.device, tokens, precision, SHAPES["bitnet-2b4t"], options.rounds)
+            for shape in SHAPES["bitnet-2b4t"]:
+                time_layer(report, options.device, tokens, precision, shape, options.rounds)
+        summarize(report.rows)
     if options.out:
         report.save(options.out)
 

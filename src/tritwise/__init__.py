@@ -19,6 +19,7 @@ from tritwise.matrix import PackedMatrix, quantize
 from tritwise.ops import to_device
 
 if TYPE_CHECKING:
+    from tritwise.export import convert
     from tritwise.runtime import Model, load
 
 __version__ = "0.1.0"
@@ -33,6 +34,7 @@ __all__ = [
     "PackedMatrix",
     "ShapeError",
     "TritwiseError",
+    "convert",
     "devices",
     "get_threads",
     "layer_norm",
@@ -49,4 +51,6 @@ __all__ = [
 def __getattr__(name: str) -> Any:
     if name in ("Model", "load"):  # those who only use the kernels need not import the runtime
         return getattr(import_module("tritwise.runtime"), name)
+    if name == "convert":
+        return import_module("tritwise.export").convert
     raise AttributeError(f"module 'tritwise' has no attribute {name!r}")

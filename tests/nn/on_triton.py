@@ -28,14 +28,17 @@ def main():
         weight, x = torch.randn(45, columns), torch.randn(3, columns)
         recipe, expected = make_recipe(weight.shape, *options), rule.rounded_weights(weight, *options)
         packed, scales = training.quantize(backend, weight, recipe)
-        training.round_weights(backend, weight, scales, recipe, floats := torch.empty_like(weight))
+        rounded, floats = training.round_operands(backend, x, weight, scales, recipe, torch.float32)
+        assert rule.error(rounded, rule.rounded_tokens(x)) < 1e-6
         unpacked = torch.from_numpy(backend.unpack(packed).dequantize())
         for actual in floats, unpacked, training.dequantize(backend, packed, torch.float32):
             assert rule.error(actual, expected) < 1e-6, options
         y = training.product(backend, x, packed, None, "int8_per_token", torch.float32)
         assert rule.error(y, rule.rounded_tokens(x) @ expected.T) < 1e-6, options
-    for x in torch.randn(3, 77), torch.randn(2, 9000):
-        assert rule.error(training.round_tokens(backend, x, torch.float32), rule.rounded_tokens(x)) < 1e-6
+    rounded, _ = training.round_operands(
+        backend, x := torch.randn(2, 9000), None, scales, recipe, torch.float32
+    )
+    assert rule.error(rounded, rule.rounded_tokens(x)) < 1e-6
     rng = np.random.default_rng(0)
     scales, minimums = rng.random((2, 5, 3), np.float32)
     wide = CodedMatrix(rng.integers(0, 256, (5, 48), np.uint8), scales, 96, 4, 0, 32, minimums)

@@ -25,7 +25,7 @@ def test_kernels_compile(capability, recipe):
     backend = SimpleNamespace(gpu=CompilingGpu.of(capability))
     weight = torch.empty(64, 2560, dtype=torch.bfloat16)
     packed, scales = training.quantize(backend, weight, recipe)
-    training.round_weights(backend, weight, scales, recipe, weight)
-    training.round_tokens(backend, weight, weight.dtype)
+    for operands in (weight, weight), (None, weight), (weight, None):
+        training.round_operands(backend, *operands, scales, recipe, weight.dtype)
     training.dequantize(backend, packed, weight.dtype)
-    assert all("ld.global.v4" in kernel.asm["ptx"] for kernel in backend.gpu.compiled[:4])
+    assert all("ld.global.v4" in kernel.asm["ptx"] for kernel in backend.gpu.compiled[:5])

@@ -31,6 +31,7 @@ BITNET_GATES: dict[int, Gate] = {128256: "relu2", 32002: "silu"}  # 2B4T and 1bi
 BITNET_FORMATS = ("i2_s", "iq2_bn")
 TERNARY_FORMATS = ("tq1_0", "tq2_0", "q2_0", "pq2_0", "ptq1_0")
 BITNET_TOKENIZERS = ("falcon_e", "falcon3")
+RULE_KEY = "tritwise.activations"  # in files that we write; it leaves nothing to infer
 LAYER = re.compile(r"blk\.([0-9]{1,9})\.")
 
 
@@ -75,6 +76,7 @@ def read_config(metadata: Mapping[str, Any], tensors: Mapping[str, Stored]) -> C
     heads, context = keys.size("attention.head_count"), keys.size("context_length")
     head_dim = keys.size("attention.key_length", None if hybrid else max(1, first.shape[0] // heads))
     vocabulary = keys.size("vocab_size", embedding.shape[0])
+    inferred = _rule(FAMILIES[name], first.format, metadata.get("tokenizer.ggml.pre"))
     config = Config(
         family=FAMILIES[name],
         layers=layers,
@@ -87,7 +89,7 @@ def read_config(metadata: Mapping[str, Any], tensors: Mapping[str, Stored]) -> C
         context=context,
         norm_eps=keys.number("attention.layer_norm_rms_epsilon"),
         gate=keys.gate("hidden_activation", _gate(name, vocabulary)),
-        rule=_rule(FAMILIES[name], first.format, metadata.get("tokenizer.ggml.pre")),
+        rule=Settings(metadata).one_of(RULE_KEY, *dict.fromkeys([inferred, "float", "int8_per_token"])),
         rope_theta=keys.number("rope.freq_base", 10000.0),
         rope_dims=keys.size("rope.dimension_count", head_dim),
         rope_scaling=_rope_scaling(keys, context),

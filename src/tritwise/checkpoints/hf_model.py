@@ -92,7 +92,7 @@ def _tensors(stored: dict[str, Stored], description: Description, rotations: Rot
 
     tensors = {}
     for module, parts in modules.items():
-        renamed = _gguf_name(module, description.config.recurrence is not None)
+        renamed = gguf_name(module, description.config.recurrence is not None)
         if renamed is not None and renamed not in tensors and "weight" in parts:
             tensors[renamed] = _take_tensor(module, parts, description)
             if block := description.rotation_blocks.get(module):
@@ -123,7 +123,7 @@ def _settle_head(modules: dict[str, dict[str, Stored]], description: Description
         del modules[HEAD]
 
 
-def _gguf_name(module: str, recurrent: bool = False) -> str | None:
+def gguf_name(module: str, recurrent: bool = False) -> str | None:
     layer = LAYER.fullmatch(module)
     if layer and recurrent and layer[2] in HYBRID_LAYER_TENSORS:
         return f"blk.{layer[1]}.{HYBRID_LAYER_TENSORS[layer[2]]}"

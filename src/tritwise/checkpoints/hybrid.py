@@ -6,13 +6,21 @@ from dataclasses import replace
 
 import numpy as np
 
-from tritwise.checkpoints.checkpoint import Config, Tensor
+from tritwise.checkpoints.checkpoint import Config, Recurrence, Tensor
 from tritwise.checkpoints.problems import Problem
 from tritwise.checkpoints.stored import Stored
 from tritwise.plan import Rotation
 
 NOT_TEXT = re.compile(r"(model\.|language_model\.)?(visual|vision_tower|mtp)\.")
 TAPS = "linear_attn.conv1d.weight"
+
+
+def value_head_rows(name: str, sizes: Recurrence) -> tuple[int, int] | None:
+    """Where the value heads start among a tensor's rows, and how many rows each has."""
+    size, keys = sizes.head_dim, 2 * sizes.key_heads * sizes.head_dim
+    layouts = {"attn_qkv": (keys, size), "ssm_conv1d": (keys, size), "attn_gate": (0, size)}
+    layouts |= dict.fromkeys(("ssm_alpha", "ssm_beta", "ssm_a", "ssm_dt"), (0, 1))
+    return layouts.get(name.removesuffix(".weight").removesuffix(".bias").rpartition(".")[2])
 
 
 def group_value_heads(
@@ -22,10 +30,6 @@ def group_value_heads(
     sizes = config.recurrence
     if sizes is None or sizes.value_heads == sizes.key_heads:
         return config
-    size, keys = sizes.head_dim, 2 * sizes.key_heads * sizes.head_dim
-    # Where the value heads start among a tensor's rows, and how many rows each has.
-    layouts = {"attn_qkv": (keys, size), "ssm_conv1d": (keys, size), "attn_gate": (0, size)}
-    layouts |= dict.fromkeys(("ssm_alpha", "ssm_beta", "ssm_a", "ssm_dt"), (0, 1))
 
     def grouped(tensor: Tensor, start: int, rows: int) -> Tensor:
         def order() -> np.ndarray:
@@ -37,10 +41,9 @@ def group_value_heads(
         return replace(tensor, read=lambda: tensor.read()[order()])
 
     for name, tensor in tensors.items():
-        part = name.removesuffix(".weight").removesuffix(".bias").rpartition(".")[2]
-        if part in layouts:
-            tensors[name] = grouped(tensor, *layouts[part])
-        elif part == "ssm_out" and name not in rotations:
+        if layout := value_head_rows(name, sizes):
+            tensors[name] = grouped(tensor, *layout)
+        elif name.endswith(".ssm_out.weight") and name not in rotations:
             raise Problem(f"prism.hadamard.gdn_v_grouped is set, but {name} is not rotated")
     return replace(config, recurrence=replace(sizes, grouped=True))
 

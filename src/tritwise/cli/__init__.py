@@ -11,10 +11,12 @@ from tritwise import __version__
 from tritwise.cli.bench import bench
 from tritwise.cli.chat import chat
 from tritwise.cli.check import check
+from tritwise.cli.convert import convert
 from tritwise.cli.inspect import inspect
 from tritwise.cli.output import print_error
 from tritwise.cli.perplexity import perplexity
 from tritwise.cli.run import run
+from tritwise.cli.serve import serve
 from tritwise.errors import TritwiseError
 from tritwise.progress import show_compilation
 
@@ -25,7 +27,7 @@ app = typer.Typer(
     rich_markup_mode=None,
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110},
 )
-for command in (run, chat, inspect, perplexity, bench, check):
+for command in (run, chat, serve, inspect, perplexity, convert, bench, check):
     app.command()(command)
 
 

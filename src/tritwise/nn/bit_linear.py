@@ -13,7 +13,6 @@ from tritwise.plan import Rule
 from tritwise.quantizer import KINDS
 from tritwise.scales import all_finite, narrowest
 from tritwise.torch_ops import master
-from tritwise.torch_ops.library import autocast_type
 from tritwise.torch_ops.operands import check_rule
 
 GroupSize = int | Literal["tensor"] | None
@@ -47,8 +46,7 @@ class BitLinear(nn.Linear):
         self.recipe, self.activations = recipe, activations
 
     def forward(self, input: Tensor) -> Tensor:
-        settings = *self.recipe, self.activations, autocast_type(input)
-        return master.bit_linear(input, self.weight, self.bias, *settings)[0]
+        return master.linear(input, self.weight, self.bias, self.recipe, self.activations)
 
     def coded(self) -> CodedMatrix:
         """The rounded weights, exactly as the forward pass has them now."""

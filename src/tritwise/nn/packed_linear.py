@@ -16,7 +16,7 @@ from tritwise.nn import state
 from tritwise.nn.weight_view import WeightView, refuse_change
 from tritwise.plan import Rule
 from tritwise.torch_ops import master, packed
-from tritwise.torch_ops.library import autocast_type, helpers
+from tritwise.torch_ops.library import autocast_type, helpers, is_traced
 from tritwise.torch_ops.operands import check_rule
 
 ZEROS = 0x55  # four ternary codes
@@ -99,9 +99,9 @@ class PackedLinear(nn.Linear):
         needs_grad = torch.is_grad_enabled() and (
             x.requires_grad or (bias is not None and bias.requires_grad)
         )
-        if needs_grad or dtype is not x.dtype or torch.compiler.is_compiling():
+        if needs_grad or dtype is not x.dtype or is_traced(x):
             return packed.packed_linear(x, *packed.flatten(self.matrix), bias, self.activations, dtype)
-        return ops.linear(x, self.matrix, bias, self.activations)  # a third of the overhead
+        return ops.linear(x, self.matrix, bias, self.activations)  # spares decoding the dispatcher's time
 
     def extra_repr(self) -> str:
         coding = f"bits={self.matrix.bits}, group_size={self.matrix.group_size}"

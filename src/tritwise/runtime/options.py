@@ -65,7 +65,7 @@ _BITNET_2B4T = Options(temperature=0.6, top_k=50, top_p=0.9)
 _LLAMA_CPP = Options(temperature=0.8, top_k=40, top_p=0.95, min_p=0.05)
 _TRANSFORMERS = Options(temperature=1.0, top_k=50)  # what generation_config.json leaves unsaid
 SAMPLING = ("temperature", "top_k", "top_p", "min_p", "repetition_penalty")  # what a model may recommend
-_GGUF_KEYS = dict(zip(SAMPLING, ("temp", "top_k", "top_p", "min_p", "penalty_repeat"), strict=True))
+GGUF_KEYS = dict(zip(SAMPLING, ("temp", "top_k", "top_p", "min_p", "penalty_repeat"), strict=True))
 
 
 def is_bonsai(checkpoint: Checkpoint) -> bool:
@@ -84,7 +84,7 @@ def _makers_options(checkpoint: Checkpoint) -> Options:
 def recommended_options(checkpoint: Checkpoint) -> Options:
     """What the model's files ask for; failing that its makers' advice; failing that llama.cpp's defaults."""
     base = _makers_options(checkpoint)
-    stated = {name: checkpoint.metadata.get(f"general.sampling.{key}") for name, key in _GGUF_KEYS.items()}
+    stated = {name: checkpoint.metadata.get(f"general.sampling.{key}") for name, key in GGUF_KEYS.items()}
     if checkpoint.folder:
         settings = read_json(checkpoint.folder / "generation_config.json")
         stated = {name: settings.get(name) for name in SAMPLING}

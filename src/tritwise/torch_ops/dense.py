@@ -15,8 +15,7 @@ def _save(ctx: Any, inputs: tuple, output: Tensor) -> None:
 
 
 def _matmul(a: Tensor, b: Tensor) -> Tensor:
-    with torch.no_grad():
-        return ops.matmul(a, b)
+    return ops.matmul(a, b)
 
 
 def _matmul_backward(ctx: Any, grad: Tensor) -> tuple:
@@ -28,8 +27,7 @@ matmul = define(_matmul, lambda a, b: a.new_empty(a.shape[0], b.shape[-1]), _sav
 
 
 def _linear(x: Tensor, w: Tensor, bias: Tensor | None) -> Tensor:
-    with torch.no_grad():
-        return ops.linear(x, w, bias)
+    return ops.linear(x, w, bias)
 
 
 def _linear_backward(ctx: Any, grad: Tensor) -> tuple:
@@ -50,8 +48,7 @@ linear = define(_linear, lambda x, w, bias: x.new_empty(*x.shape[:-1], w.shape[-
 
 
 def _norm(x: Tensor, weight: Tensor | None, bias: Tensor | None, eps: float, center: bool) -> Tensor:
-    with torch.no_grad():
-        return (ops.layer_norm if center else ops.rms_norm)(x, weight, bias, eps)
+    return (ops.layer_norm if center else ops.rms_norm)(x, weight, bias, eps)
 
 
 def _norm_backward(ctx: Any, grad: Tensor) -> tuple:

@@ -13,15 +13,12 @@ _LIBRARY = torch.library.Library("tritwise", "DEF")
 
 
 def define(kernel: Callable, fake: Callable, save: Callable | None = None, backward: Any = None) -> Any:
-    """Register `kernel` as torch.ops.tritwise.<its name>, for every device. Its annotations are the schema.
-
-    This costs less per call than `torch.library.custom_op`, which matters for layers that take 100 us.
-    """
+    """Register `kernel` as torch.ops.tritwise.<its name>. Its annotations are the schema."""
     name = kernel.__name__.removeprefix("_")
     _LIBRARY.define(
         name + torch.library.infer_schema(kernel, mutates_args=()), tags=[torch.Tag.pt2_compliant_tag]
     )
-    _LIBRARY.impl(name, torch.compiler.disable(kernel), "CompositeExplicitAutograd")
+    _LIBRARY.impl(name, torch.compiler.disable(torch.no_grad()(kernel)), "CompositeExplicitAutograd")
     torch.library.register_fake(f"tritwise::{name}", fake, lib=_LIBRARY)
     if backward:
         torch.library.register_autograd(f"tritwise::{name}", backward, setup_context=save, lib=_LIBRARY)
@@ -30,7 +27,7 @@ def define(kernel: Callable, fake: Callable, save: Callable | None = None, backw
 
 def helpers(kind: str) -> ModuleType:
     """The module `training` of the back end for a type of device."""
-    if kind == "cpu":
+    if kind == "cpu":  # import statements, since torch.compile can follow those
         from tritwise.backends.cpu import training as on_cpu
 
         return on_cpu
@@ -41,6 +38,11 @@ def helpers(kind: str) -> ModuleType:
     raise DeviceError(f"The weights are on {kind}, but PyTorch's side of tritwise runs on cpu and cuda only.")
 
 
+def is_traced(x: Tensor) -> bool:
+    """Whether a call must go through an op, because PyTorch records it or `x` may hold no values."""
+    return torch.compiler.is_compiling() or type(x) is not Tensor or x.is_meta or torch.jit.is_tracing()
+
+
 def autocast_type(x: Tensor) -> torch.dtype:
     """The type in which `nn.Linear` would give its result."""
     kind = x.device.type
@@ -49,6 +51,10 @@ def autocast_type(x: Tensor) -> torch.dtype:
 
 def as_rows(x: Tensor) -> Tensor:
     return x if x.ndim == 2 else x.reshape(x.shape[:-1].numel(), x.shape[-1])
+
+
+def as_type(x: Tensor, dtype: torch.dtype) -> Tensor:
+    return x if x.dtype is dtype else x.to(dtype)  # `to` takes microseconds to do nothing
 
 
 def sum_of_rows(x: Tensor, dtype: torch.dtype) -> Tensor:

@@ -1,20 +1,32 @@
 """The product with master weights as an op: round both operands, and pass gradients straight through.
 
 The forward pass packs the weights and runs the integer kernels. It keeps only its inputs and the scales;
-the backward pass rounds each operand again, one at a time, for two floating-point products.
+the backward pass rounds both operands again for two floating-point products.
 """
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.autograd.function import once_differentiable
 
-from tritwise.arrays import beside, locate
+from tritwise.arrays import locate
+from tritwise.backends import get_backend
 from tritwise.backends.base import MAX_COLUMNS, Backend, Packed
 from tritwise.backends.recipe import WHOLE, Recipe
 from tritwise.coded import MIN_GROUP
 from tritwise.errors import ArgumentError, ShapeError
-from tritwise.torch_ops.library import as_rows, define, helpers, multiply, sum_of_rows
+from tritwise.torch_ops.library import (
+    as_rows,
+    as_type,
+    autocast_type,
+    define,
+    helpers,
+    is_traced,
+    multiply,
+    sum_of_rows,
+)
 from tritwise.torch_ops.operands import product
 
 
@@ -48,9 +60,9 @@ def _bit_linear(
     activations: str,
     dtype: torch.dtype,
 ) -> tuple[Tensor, Tensor]:
-    with torch.no_grad():
-        backend, packed, scales = quantize(weight, Recipe(bits, group, half))
-        return product(backend, x, packed, bias, activations, dtype), scales
+    """The result, and the scales."""
+    backend, packed, scales = quantize(weight, Recipe(bits, group, half))
+    return product(backend, x, packed, bias, activations, dtype), scales
 
 
 def _fake(x: Tensor, weight: Tensor, bias: Any, bits: int, group: int, *rest: Any) -> tuple[Tensor, Tensor]:
@@ -74,27 +86,21 @@ def _bit_linear_backward(
     One op, so that a compiler cannot choose to keep the rounded operands from the forward pass.
     """
     if not x.numel():
-        return [
-            tensor.new_zeros(tensor.shape) for tensor, want in zip((x, weight), wanted, strict=True) if want
-        ]
-    with torch.no_grad():
-        backend, device = locate(weight, "weight")[0], helpers(x.device.type)
-        beside(backend, scales, "scales")
-        working, grads = device.working_type(grad.dtype), []
-        grad, floats = as_rows(grad).to(working), None
-        if wanted[0]:
-            floats = weight.new_empty(weight.shape, dtype=working)
-            device.round_weights(
-                backend, weight.contiguous(), scales.contiguous(), Recipe(bits, group, False), floats
-            )
-            grads.append(x.new_empty(x.shape))
-            multiply(grad, floats, as_rows(grads[0]))
-        if wanted[1]:
-            if floats is None or working is not weight.dtype:  # otherwise that memory serves again
-                del floats
-                floats = weight.new_empty(weight.shape)
-            rows = device.round_tokens(backend, as_rows(x), working) if per_token else as_rows(x).to(working)
-            grads.append(multiply(grad.T, rows, floats))
+        return [each.new_zeros(each.shape) for each, want in zip((x, weight), wanted, strict=True) if want]
+    device, (for_x, for_weight), rows = helpers(x.device.type), wanted, as_rows(x)
+    working, grads = device.working_type(grad.dtype), []
+    operands = rows.contiguous() if for_weight and per_token else None, weight.contiguous() if for_x else None
+    recipe = Recipe(bits, group, False)
+    rounded, floats = device.round_operands(get_backend(x.device), *operands, scales, recipe, working)
+    grad = as_type(as_rows(grad), working)
+    if for_x:
+        grads.append(x.new_empty(x.shape))
+        multiply(grad, floats, as_rows(grads[0]))
+    if for_weight:
+        if floats is None or working is not weight.dtype:  # otherwise that memory serves again
+            del floats
+            floats = weight.new_empty(weight.shape)
+        grads.append(multiply(grad.T, as_type(rows, working) if rounded is None else rounded, floats))
     return grads
 
 
@@ -107,20 +113,48 @@ def _fake_backward(grad: Tensor, x: Tensor, weight: Tensor, *rest: Any) -> list[
 def _save(ctx: Any, inputs: tuple, output: tuple[Tensor, Tensor]) -> None:
     x, weight, bias, bits, group, _, activations, _ = inputs
     ctx.save_for_backward(x, weight, output[1])
-    ctx.mark_non_differentiable(output[1])
-    ctx.set_materialize_grads(False)
     ctx.settings, ctx.bias_type = (bits, group, activations == "int8_per_token"), getattr(bias, "dtype", None)
 
 
-@torch.autograd.function.once_differentiable
-def _backward(ctx: Any, grad: Tensor | None, _: Any) -> tuple:
-    if grad is None:
-        return (None,) * 8
+def _save_for_op(ctx: Any, inputs: tuple, output: tuple[Tensor, Tensor]) -> None:
+    _save(ctx, inputs, output)
+    ctx.mark_non_differentiable(output[1])
+
+
+def _gradients(ctx: Any, grad: Tensor, compute: Callable) -> tuple:
     *wanted, for_bias = ctx.needs_input_grad[:3]
-    grads = iter(bit_linear_backward(grad, *ctx.saved_tensors, *ctx.settings, wanted))
+    grads = compute(grad, *ctx.saved_tensors, *ctx.settings, wanted)
     grad_bias = sum_of_rows(grad, ctx.bias_type) if for_bias else None
-    return *(next(grads) if want else None for want in wanted), grad_bias, *(None,) * 5
+    return grads[0] if wanted[0] else None, grads[-1] if wanted[1] else None, grad_bias
 
 
-bit_linear = define(_bit_linear, _fake, _save, _backward)
+@once_differentiable
+def _backward(ctx: Any, grad: Tensor, _: Any) -> tuple:
+    return *_gradients(ctx, grad, bit_linear_backward), *(None,) * 5
+
+
+bit_linear = define(_bit_linear, _fake, _save_for_op, _backward)
 bit_linear_backward = define(_bit_linear_backward, _fake_backward)
+
+
+class _Direct(torch.autograd.Function):
+    """The same without the dispatcher, which would take the host longer than the kernels take a GPU."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None, settings: tuple) -> Tensor:
+        inputs = x, weight, bias, *settings
+        _save(ctx, inputs, output := _bit_linear(*inputs))
+        return output[0]
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, grad: Tensor) -> tuple:
+        return *_gradients(ctx, grad, _bit_linear_backward), None
+
+
+def linear(x: Tensor, weight: Tensor, bias: Tensor | None, recipe: Recipe, activations: str) -> Tensor:
+    """What `BitLinear` computes."""
+    settings = *recipe, activations, autocast_type(x)
+    if is_traced(x):
+        return bit_linear(x, weight, bias, *settings)[0]
+    return _Direct.apply(x, weight, bias, settings)

@@ -46,8 +46,7 @@ def _packed_linear(
     dtype: torch.dtype,
 ) -> Tensor:
     backend, w = _unflatten(buffers, form)
-    with torch.no_grad():
-        return product(backend, x, w, bias, activations, dtype)
+    return product(backend, x, w, bias, activations, dtype)
 
 
 def _packed_linear_backward(
@@ -56,8 +55,7 @@ def _packed_linear_backward(
     """grad @ w. One op, so that a compiler cannot choose to keep the weights as floats."""
     (backend, w), device = _unflatten(buffers, form), helpers(grad.device.type)
     working, out = device.working_type(grad.dtype), grad.new_empty(*grad.shape[:-1], form[1], dtype=dtype)
-    with torch.no_grad():
-        multiply(as_rows(grad).to(working), device.dequantize(backend, w, working), as_rows(out))
+    multiply(as_rows(grad).to(working), device.dequantize(backend, w, working), as_rows(out))
     return out
 
 

@@ -139,16 +139,19 @@ def quantize(backend: Any, weight: Tensor, recipe: Recipe) -> tuple[panels.Panel
     return backend.pack(matrix), torch.from_numpy(scales)
 
 
-def round_weights(backend: Any, weight: Tensor, scales: Tensor, recipe: Recipe, out: Tensor) -> None:
-    """The floats that `quantize` stands for."""
-    _run(compiled(master_floats, recipe.bits), to_host(weight), to_host(scales), to_host(out))
-
-
-def round_tokens(backend: Any, x: Tensor, dtype: torch.dtype) -> Tensor:
-    """The floats that "int8_per_token" makes of rows [M, K]."""
-    values = x.abs().float()
-    scale = torch.tensor(127.0) / values.amax(1, keepdim=True).clamp_(min=1e-5)
-    return torch.mul(x, scale, out=values).round_().div_(scale).to(dtype)
+def round_operands(
+    backend: Any, x: Tensor | None, weight: Tensor | None, scales: Tensor, recipe: Recipe, dtype: torch.dtype
+) -> tuple[Any, Any]:
+    """The floats that "int8_per_token" makes of contiguous rows, and `quantize` of weights; None of None."""
+    rounded_x = rounded_weight = None
+    if x is not None:
+        values = x.abs().float()
+        scale = torch.div(127.0, values.amax(1, keepdim=True).clamp_(min=1e-5))
+        rounded_x = torch.mul(x, scale, out=values).round_().div_(scale).to(dtype)
+    if weight is not None:
+        rounded_weight = torch.empty_like(weight, dtype=dtype)
+        _run(compiled(master_floats, recipe.bits), to_host(weight), to_host(scales), to_host(rounded_weight))
+    return rounded_x, rounded_weight
 
 
 def product(

@@ -115,41 +115,60 @@ def pack_kernel(
 
 
 @triton.jit
-def round_weights_kernel(
+def _round_weights(
     weights: tl.tensor,
     scales: tl.tensor,
     out: tl.tensor,
+    at: tl.tensor,
     count: tl.tensor,
     GROUP: tl.constexpr,
     BITS: tl.constexpr,
-    BLOCK: tl.constexpr,
-    HOPPER: tl.constexpr,
 ) -> None:
-    ptx.wait(HOPPER)
-    at = offset(tl.program_id(0), BLOCK) + tl.arange(0, BLOCK)
     scale = tl.load(scales + at // GROUP, at < count) if GROUP else tl.load(scales)
     values = tl.load(weights + at, at < count).to(tl.float32)
     tl.store(out + at, _levels(values, scale, BITS).to(tl.float32) * scale, at < count)
 
 
 @triton.jit
-def round_tokens_kernel(
-    x: tl.tensor, out: tl.tensor, COLUMNS: tl.constexpr, BLOCK: tl.constexpr, HOPPER: tl.constexpr
-) -> None:
-    """A program takes a contiguous row, and keeps its first block in registers."""
-    ptx.wait(HOPPER)
+def _round_token(x: tl.tensor, out: tl.tensor, COLUMNS: tl.constexpr, BLOCK: tl.constexpr) -> None:
+    """The row's first block stays in registers."""
     lane = tl.arange(0, BLOCK)
-    at = offset(tl.program_id(0), COLUMNS) + lane
-    values = tl.load(x + at, lane < COLUMNS, 0.0).to(tl.float32)
+    values = tl.load(x + lane, lane < COLUMNS, 0.0).to(tl.float32)
     peak = tl.abs(values)
     for first in range(BLOCK, COLUMNS, BLOCK):
-        peak = ptx.larger(peak, tl.abs(tl.load(x + at + first, first + lane < COLUMNS, 0.0).to(tl.float32)))
+        peak = ptx.larger(peak, tl.abs(tl.load(x + first + lane, first + lane < COLUMNS, 0.0).to(tl.float32)))
     scale, step = token_scale(tl.reduce(peak, 0, ptx.larger), 1.0)
-    tl.store(out + at, round_to_int(ptx.multiply(values, scale)).to(tl.float32) * step, lane < COLUMNS)
+    tl.store(out + lane, round_to_int(ptx.multiply(values, scale)).to(tl.float32) * step, lane < COLUMNS)
     for first in range(BLOCK, COLUMNS, BLOCK):
         inside = first + lane < COLUMNS
-        later = tl.load(x + at + first, inside).to(tl.float32)
-        tl.store(out + at + first, round_to_int(ptx.multiply(later, scale)).to(tl.float32) * step, inside)
+        later = tl.load(x + first + lane, inside).to(tl.float32)
+        tl.store(out + first + lane, round_to_int(ptx.multiply(later, scale)).to(tl.float32) * step, inside)
+
+
+@triton.jit(do_not_specialize=["tokens"])
+def round_operands_kernel(
+    x: tl.tensor,
+    rounded_x: tl.tensor,
+    weights: tl.tensor,
+    scales: tl.tensor,
+    rounded_weights: tl.tensor,
+    tokens: tl.tensor,
+    count: tl.tensor,
+    COLUMNS: tl.constexpr,
+    GROUP: tl.constexpr,
+    BITS: tl.constexpr,
+    BLOCK: tl.constexpr,
+    HOPPER: tl.constexpr,
+) -> None:
+    """The first programs take a row of x each, and the others a block of the `count` weights."""
+    ptx.wait(HOPPER)
+    program = tl.program_id(0)
+    if program < tokens:
+        if x is not None:
+            _round_token(x + offset(program, COLUMNS), rounded_x + offset(program, COLUMNS), COLUMNS, BLOCK)
+    elif weights is not None:
+        at = offset(program - tokens, BLOCK) + tl.arange(0, BLOCK)
+        _round_weights(weights, scales, rounded_weights, at, count, GROUP, BITS)
 
 
 @triton.jit
@@ -171,45 +190,60 @@ def dequantize_kernel(
         tl.store(out + n * W.columns + k + lane, values, inside & (k + lane < W.columns))
 
 
-def quantize(backend: Any, weight: Tensor, recipe: Recipe) -> tuple[CudaPacked, Tensor]:
-    """Master weights as a packed matrix, and its scales."""
-    gpu, (rows, columns), count = backend.gpu, weight.shape, weight.numel()
-    coding = recipe.coding((rows, columns))
+@lru_cache(1024)
+def _sizes(shape: tuple[int, int], recipe: Recipe) -> tuple:
+    """Worked out once, since a layer's launches take the host longer than they take the GPU."""
+    coding, count = recipe.coding(shape), shape[0] * shape[1]
     layout = _layout(coding)
     length = recipe.group or BLOCK * ceil_div(count, BLOCK * PARTS.value)
     step, parts = min(power_above(length), BLOCK if recipe.group == WHOLE else 512), ceil_div(count, length)
-    sums, runs = gpu.empty(parts), BLOCK // step
-    gpu.launch(sum_kernel, (ceil_div(parts, runs),), weight, sums, count, length, runs, step, num_warps=4)
+    summing = (ceil_div(parts, BLOCK // step),), (count, length, BLOCK // step, step)
+    packing = (shape[0], parts, recipe.group, recipe.half, constants(layout), CHUNKS)
+    return coding, layout, parts, summing, ((ceil_div(shape[0] * layout.chunks, CHUNKS),), packing)
 
+
+def quantize(backend: Any, weight: Tensor, recipe: Recipe) -> tuple[CudaPacked, Tensor]:
+    """Master weights as a packed matrix, and its scales."""
+    coding, layout, parts, summing, packing = _sizes(tuple(weight.shape), recipe)
+    gpu, rows = backend.gpu, coding.shape[0]
+    sums, scales = gpu.empty(parts), gpu.empty(rows * layout.groups + SLACK)
     codes = gpu.empty(rows * layout.chunks * 4 + SLACK, dtype=torch.int32)
-    scales = gpu.empty(rows * layout.groups + SLACK)
-    arguments = weight, sums, codes, scales, rows, parts, recipe.group, recipe.half, constants(layout), CHUNKS
-    gpu.launch(pack_kernel, (ceil_div(rows * layout.chunks, CHUNKS),), *arguments, num_warps=4)
+    gpu.launch(sum_kernel, summing[0], weight, sums, *summing[1], num_warps=4)
+    gpu.launch(pack_kernel, packing[0], weight, sums, codes, scales, *packing[1], num_warps=4)
     packed = CudaPacked(coding, codes.nbytes + scales.nbytes, layout, Arrays(codes, scales, None), False)
     # Products read weights before they wait. This copy is an ordinary launch, so it keeps them back.
     own = scales.as_strided((rows, coding.groups), (layout.groups, 1))
     return packed, own.clone(memory_format=torch.contiguous_format)
 
 
-def round_weights(backend: Any, weight: Tensor, scales: Tensor, recipe: Recipe, out: Tensor) -> None:
-    """The floats that `quantize` stands for."""
-    arguments = weight, scales, out, weight.numel(), recipe.group, recipe.bits, BLOCK
-    backend.gpu.launch(round_weights_kernel, (ceil_div(weight.numel(), BLOCK),), *arguments, num_warps=8)
-
-
-def round_tokens(backend: Any, x: Tensor, dtype: torch.dtype) -> Tensor:
-    """The floats that "int8_per_token" makes of rows [M, K]."""
-    out, block = backend.gpu.empty(*x.shape, dtype=dtype), min(max(power_above(x.shape[1]), 512), 2 * BLOCK)
-    arguments = x.contiguous(), out, x.shape[1], block
-    backend.gpu.launch(round_tokens_kernel, (len(x),), *arguments, num_warps=max(4, block // 1024))
-    return out
+def round_operands(
+    backend: Any, x: Tensor | None, weight: Tensor | None, scales: Tensor, recipe: Recipe, dtype: torch.dtype
+) -> tuple[Any, Any]:
+    """The floats that "int8_per_token" makes of contiguous rows, and `quantize` of weights; None of None."""
+    rounded_x = rounded_weight = None
+    tokens = count = 0
+    if x is not None:
+        rounded_x, (tokens, columns) = torch.empty_like(x, dtype=dtype), x.shape
+    if weight is not None:
+        rounded_weight, count, columns = (
+            torch.empty_like(weight, dtype=dtype),
+            weight.numel(),
+            weight.shape[1],
+        )
+    if tokens or count:
+        block = min(max(power_above(columns), 1024), 2 * BLOCK)
+        tensors = x, rounded_x, weight, scales, rounded_weight
+        sizes = tokens, count, columns, recipe.group, recipe.bits, block
+        grid = (tokens + ceil_div(count, block),)
+        backend.gpu.launch(round_operands_kernel, grid, *tensors, *sizes, num_warps=max(4, block // 1024))
+    return rounded_x, rounded_weight
 
 
 def product(
     backend: Any, x: Tensor, w: CudaPacked, bias: Tensor | None, rule: Rule, dtype: torch.dtype
 ) -> Tensor:
     """x [M, K] @ w.T + bias, as `dtype`."""
-    y = backend.gpu.empty(len(x), w.shape[0], dtype=dtype)
+    y = backend.gpu.empty(x.shape[0], w.shape[0], dtype=dtype)
     packed_product(backend.gpu, Source.of(x), w, rule, Target.of(y, bias))
     return y
 

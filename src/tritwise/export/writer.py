@@ -1,0 +1,96 @@
+"""The bytes of a GGUF file, which appears whole or not at all."""
+
+import os
+import secrets
+import shutil
+import struct
+import tempfile
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from tritwise.checkpoints.gguf_header import ARRAY, MAGIC, NUMBERS, STRING
+from tritwise.checkpoints.gguf_tensors import CONTESTED_ID, TYPES
+from tritwise.errors import ArgumentError
+
+VERSION, ALIGNMENT = 3, 32
+TYPE_IDS = {name: number for number, name in TYPES.items()} | {"q2_0": CONTESTED_ID}
+VALUE_TYPES = {np.dtype(code): number for number, code in NUMBERS.items()}
+
+
+class Encoded(NamedTuple):
+    name: str
+    shape: tuple[int, ...]
+    type: str
+    data: bytes | np.ndarray
+
+
+def check_target(path: Path, overwrite: bool) -> None:
+    if path.exists() and not path.is_file():
+        raise ArgumentError(f"{path} is not a file. Name the file to write, such as model.gguf.")
+    if os.path.lexists(path) and not overwrite:
+        raise ArgumentError(f"{path} exists. Choose another name, or pass --overwrite (overwrite=True).")
+    if not path.parent.is_dir():
+        raise ArgumentError(f"The folder {path.parent} does not exist. Create it first.")
+
+
+def write_gguf(path: Path, keys: Mapping[str, Any], tensors: Iterable[Encoded], overwrite: bool) -> None:
+    """Holds one tensor at a time. The header names each one's type, so their data waits in a spool."""
+    partial = path.with_name(f"{path.name[:40]}.{secrets.token_hex(4)}.partial")
+    try:
+        with tempfile.TemporaryFile(dir=path.parent) as spool, partial.open("xb") as file:
+            table = []
+            for name, shape, kind, data in tensors:
+                place = struct.pack(
+                    f"<I{len(shape)}QIQ", len(shape), *shape[::-1], TYPE_IDS[kind], spool.tell()
+                )
+                table.append(_string(name) + place)
+                spool.write(data if isinstance(data, bytes) else data.reshape(-1).view(np.uint8).data)
+                spool.write(bytes(-spool.tell() % ALIGNMENT))
+            file.write(MAGIC + struct.pack("<IQQ", VERSION, len(table), len(keys)))
+            for key, value in keys.items():
+                number, data = _value(value)
+                file.write(_string(key) + struct.pack("<I", number) + data)
+            file.writelines(table)
+            file.write(bytes(-file.tell() % ALIGNMENT))
+            spool.seek(0)
+            shutil.copyfileobj(spool, file, 1 << 22)
+            file.flush()
+            os.fsync(file.fileno())
+        _publish(partial, path, overwrite)
+    finally:
+        partial.unlink(missing_ok=True)
+
+
+def _publish(partial: Path, path: Path, overwrite: bool) -> None:
+    if not overwrite:
+        try:
+            return os.link(partial, path)  # unlike a rename, this fails if the name has been taken meanwhile
+        except OSError:  # it has, or this file system has no links
+            check_target(path, overwrite)
+    os.replace(partial, path)
+
+
+def _string(text: str) -> bytes:
+    data = text.encode()
+    return struct.pack("<Q", len(data)) + data
+
+
+def _value(value: Any) -> tuple[int, bytes]:
+    """Python's numbers become uint32 and float32 where those have room, which is what llama.cpp expects."""
+    if isinstance(value, str):
+        return STRING, _string(value)
+    if isinstance(value, list):
+        items = [_value(item) for item in value]
+        head = struct.pack("<IQ", items[0][0] if items else STRING, len(items))
+        return ARRAY, head + b"".join(data for _, data in items)
+    if type(value) is int:
+        code = "I" if 0 <= value < 1 << 32 else "Q" if value > 0 else "i" if value >= -(1 << 31) else "q"
+        value = np.array(value, code)
+    elif type(value) is float:
+        value = np.array(value, "d" if np.finfo("f").max.item() < abs(value) < np.inf else "f")
+    array = np.asarray(value)
+    number, data = VALUE_TYPES[array.dtype], array.tobytes()
+    return (ARRAY, struct.pack("<IQ", number, array.size) + data) if array.ndim else (number, data)
