@@ -39,11 +39,13 @@ Stop = Annotated[
 Stats = Annotated[bool, Option("--stats", help="Report token counts and speeds after a reply.")]
 
 
-def open_model(source: str, device: str, threads: int | None, activations: Any = None) -> "Model":
+def open_model(
+    source: str, device: str, threads: int | None, activations: Any = None, context: int | None = None
+) -> "Model":
     from tritwise.runtime import load
 
     set_threads(threads)
-    return load(source, device, activations=activations)
+    return load(source, device, activations=activations, context=context)
 
 
 def reply_options(arguments: dict[str, Any]) -> dict[str, Any]:

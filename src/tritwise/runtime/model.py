@@ -23,7 +23,7 @@ from tritwise.runtime.scoring import perplexity
 from tritwise.runtime.stream import Stream, read_all
 from tritwise.step import PAGE_TOKENS
 from tritwise.text import has_tokenizer, load_tokenizer
-from tritwise.text.reader import ReplyReader
+from tritwise.text.reader import ReplyForm, ReplyReader
 from tritwise.text.reply import Reply
 from tritwise.text.template import ChatTemplate
 from tritwise.text.tokenizer import Tokenizer
@@ -34,6 +34,10 @@ Tools = Sequence[Mapping[str, Any]] | None
 
 CONTINUATION_TOKENS = 256  # raw text need never end by itself
 MAX_CHARACTERS_PER_TOKEN = 32  # a prompt of over a million characters, and this dense, is refused unread
+
+
+class ContextError(ArgumentError):
+    """A prompt and its reply do not fit in the model's context."""
 
 
 def load(
@@ -119,14 +123,14 @@ class Model:
     def generate(self, prompt: Any, max_tokens: int | None = CONTINUATION_TOKENS, **options: Any) -> Any:
         """Continue raw text or token ids. A list of prompts runs as one batch and gives a list of replies."""
         many = isinstance(prompt, list | tuple) and not (prompt and isinstance(prompt[0], Integral))
-        prompts = [self._prompt(each) for each in (prompt if many else [prompt])]
+        prompts = [self.prompt_ids(each) for each in (prompt if many else [prompt])]
         settings = self.defaults.updated(options)
-        replies = read_all(self.engine, (self._start(each, max_tokens, settings) for each in prompts))
+        replies = read_all(self.engine, (self.start(each, max_tokens, settings) for each in prompts))
         return replies if many else replies[0]
 
     def stream(self, prompt: Prompt, max_tokens: int | None = CONTINUATION_TOKENS, **options: Any) -> Stream:
         """`generate`, piece by piece."""
-        return self._start(self._prompt(prompt), max_tokens, self.defaults.updated(options))
+        return self.start(self.prompt_ids(prompt), max_tokens, self.defaults.updated(options))
 
     def chat(self, messages: Messages, max_tokens: int | None = None, **options: Any) -> Reply:
         """The assistant's next turn. Takes `tools` and `thinking` too, as `stream_chat` does."""
@@ -143,15 +147,21 @@ class Model:
     ) -> Stream:
         """`chat`, piece by piece. Messages and tools are in OpenAI's form."""
         settings = self.defaults.updated(options)
+        prompt, form = self.chat_prompt(messages, tools, thinking)
+        return self.start(prompt, max_tokens, settings, form)
+
+    def chat_prompt(
+        self, messages: Messages, tools: Tools, thinking: bool | None
+    ) -> tuple[list[int], ReplyForm]:
+        """The tokens that `chat` reads, and what to expect in the reply."""
         if thinking is None and is_bonsai(self.checkpoint):
             thinking = False
         text = self.template.render(messages, tools, thinking)
-        reader = ReplyReader(self.tokenizer, settings.stop, self.template.reply_form(text, tools))
-        return self._start(self._prompt(text), max_tokens, settings, reader)
+        return self.prompt_ids(text), self.template.reply_form(text, tools)
 
     def logits(self, tokens: Prompt) -> np.ndarray:
         """float32 [tokens, vocabulary]: row t scores the token after the first t + 1."""
-        ids = self._prompt(tokens, spare=0)
+        ids = self.prompt_ids(tokens, spare=0)
         out = np.empty((len(ids), self.config.vocabulary), np.float32)
         self.engine.score(ids, 0, lambda start, rows: np.copyto(out[start : start + len(rows)], rows))
         return out
@@ -164,21 +174,29 @@ class Model:
         bos = leading if ids[:1] == leading else []
         return perplexity(self.engine, ids, min(window, self.config.context), bos)
 
-    def _start(
-        self, prompt: list[int], max_tokens: int | None, options: Options, reader: ReplyReader | None = None
+    def start(
+        self,
+        prompt: list[int],
+        max_tokens: int | None,
+        options: Options,
+        form: ReplyForm | None = None,
+        **wants: Any,
     ) -> Stream:
+        """Queue a prompt from `prompt_ids` or `chat_prompt`. `wants` are keywords of `Request`."""
         room = self.config.context - len(prompt)
         if max_tokens is not None:
             _check_count("max_tokens", max_tokens, 0, None)
             room = min(room, int(max_tokens))
         tokenizer = self.tokenizer if options.stop or has_tokenizer(self.checkpoint) else None
-        request = Request(prompt, room, options, self.config.vocabulary, tokenizer.stops if tokenizer else ())
-        return Stream(self.engine, request, reader or ReplyReader(tokenizer, options.stop))
+        ends = tokenizer.stops if tokenizer else ()
+        request = Request(prompt, room, options, self.config.vocabulary, ends, **wants)
+        return Stream(self.engine, request, ReplyReader(tokenizer, options.stop, form))
 
-    def _prompt(self, prompt: Prompt, spare: int = 1) -> list[int]:
+    def prompt_ids(self, prompt: Prompt, spare: int = 1) -> list[int]:
+        """The tokens of a prompt, which must leave `spare` positions of the context free."""
         context = self.config.context
         if isinstance(prompt, str) and len(prompt) > max(1 << 20, MAX_CHARACTERS_PER_TOKEN * context):
-            raise ArgumentError(
+            raise ContextError(
                 f"The prompt has {len(prompt)} characters, but the context holds {context} tokens. "
                 "Shorten it."
             )
@@ -186,7 +204,7 @@ class Model:
         if not ids:
             raise ArgumentError("The prompt is empty, but the model needs at least one token to start from.")
         if len(ids) + spare > context:
-            raise ArgumentError(
+            raise ContextError(
                 f"The prompt has {len(ids)} tokens, but the context holds {context}"
                 f"{', reply included' if spare else ''}. Shorten it."
             )

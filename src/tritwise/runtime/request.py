@@ -4,11 +4,11 @@ import secrets
 from collections import deque
 from collections.abc import Collection
 from hashlib import blake2b
-from typing import Literal, NamedTuple
+from typing import Literal, NamedTuple, Protocol
 
 import numpy as np
 
-from tritwise.errors import ModelError
+from tritwise.errors import ModelError, TritwiseError
 from tritwise.runtime.cache import Lease
 from tritwise.runtime.options import Options
 from tritwise.step import Sampling
@@ -25,6 +25,15 @@ class Token(NamedTuple):
     logits: np.ndarray | None = None
 
 
+class Constraint(Protocol):
+    """Narrows each draw, given the tokens drawn so far."""
+
+    allowed: np.ndarray  # for the next draw, as in `Sampling`
+
+    def accept(self, token: int) -> None:
+        """Replace `allowed`. A TritwiseError ends this request alone."""
+
+
 class Request:
     """The engine appends to `output`, then sets `finish`. Any thread may read them, or `cancel`."""
 
@@ -38,6 +47,7 @@ class Request:
         *,
         logits: bool = False,
         logprobs: bool = False,
+        constraint: Constraint | None = None,
     ) -> None:
         self.tokens = list(prompt)  # grows by each token that is drawn
         self.prompt_tokens = len(prompt)
@@ -45,6 +55,7 @@ class Request:
         self.turn_ends = stop_tokens
         self.limit = len(prompt) + max_tokens
         self.wants_logits, self.wants_logprobs = logits, logprobs
+        self.constraint = constraint
         self.output: deque[Token] = deque()
         self.finish: Finish | None = None if max_tokens else "length"
         self.error: Exception | None = None
@@ -87,7 +98,8 @@ class Request:
         """How to draw the token at `position`. The noise depends on nothing but that and the seed."""
         draw = position - self.prompt_tokens
         key = blake2b((self._seed << 32 | draw).to_bytes(12, "little"), digest_size=4).digest()
-        return Sampling(*self._filters, int.from_bytes(key, "little"), self._penalty, self._seen)
+        allowed = self.constraint.allowed if self.constraint else None
+        return Sampling(*self._filters, int.from_bytes(key, "little"), self._penalty, self._seen, allowed)
 
     def accept(self, token: Token) -> None:
         if self.finish:
@@ -99,6 +111,12 @@ class Request:
         if token.id in self._stop_tokens:
             self.finish = "stop"
             return
+        if self.constraint:
+            try:
+                self.constraint.accept(token.id)
+            except TritwiseError as error:
+                self.fail(error)
+                return
         if self._seen is not None:
             self._seen[token.id >> 5] |= 1 << (token.id & 31)
         self.output.append(token)

@@ -104,8 +104,8 @@ class Scheduler:
         start = lease.length
         if start < known:
             tokens = request.tokens[start : min([start + rows, *(m for m in lease.marks if m > start)])]
-        elif known + 1 < request.limit:  # look ahead: the device has the token that we have yet to see
-            tokens = [PREVIOUS]
+        elif known + 1 < request.limit and not request.constraint:  # whose mask needs the token first
+            tokens = [PREVIOUS]  # look ahead: the device has the token that we have yet to see
         else:
             return None
         end = start + len(tokens)
