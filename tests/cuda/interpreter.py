@@ -9,7 +9,6 @@ import os
 
 os.environ.update(TRITON_INTERPRET="1", OPENBLAS_NUM_THREADS="1")
 
-import ctypes
 import re
 import sys
 import time
@@ -45,11 +44,6 @@ def run_assembly(code, *operands):
     """The results of one of `ptx.py`'s snippets. Only their bits count."""
     global shared
     numbers = [int(n, 0) for n in re.findall(r"[ \[](0x\w+|\d+)[;,\]]", code)]
-    if "prefetch" in code:
-        address, size = (int(each.item()) for each in operands)
-        assert size <= 0 or address % 16 == size % 16 == 0
-        ctypes.string_at(address, max(size, 0))
-        return [np.zeros(1, np.int32)]
     if "ld.global" in code and "v4" in code:
         assert not (operands[0] % 16).any()
         return [load(operands[0] + np.uint64(4 * i), np.dtype(np.int32), *operands[1:]) for i in range(4)]
@@ -99,7 +93,9 @@ def run_assembly(code, *operands):
 def create_inline_asm(self, code, constraints, values, types, is_pure, pack):
     results = run_assembly(code, *np.broadcast_arrays(*(value.data for value in values)))
     handles = [
-        interpreter.TensorHandle(np.array(result, order="C").view(interpreter._get_np_dtype(kind.scalar)), kind.scalar)
+        interpreter.TensorHandle(
+            np.array(result, order="C").view(interpreter._get_np_dtype(kind.scalar)), kind.scalar
+        )
         for result, kind in zip(results, types, strict=True)
     ]
     return SimpleNamespace(get_result=handles.__getitem__)

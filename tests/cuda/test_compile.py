@@ -17,7 +17,7 @@ from tritwise.models.decoder import record  # noqa: E402
 from tritwise.models.synthetic import TINY_HYBRID, random_checkpoint  # noqa: E402
 from tritwise.step import Sampling, Segment, Step  # noqa: E402
 
-HOPPER_ONLY = "griddepcontrol", "cp.async.bulk", "wgmma"
+HOPPER_ONLY = "griddepcontrol", "wgmma"
 
 
 @pytest.fixture(params=CARDS, ids="sm_{}".format)

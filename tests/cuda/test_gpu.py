@@ -34,7 +34,11 @@ def test_a_chain_in_a_graph_on_the_callers_stream_matches_calls_that_wait(rng, m
     dense = torch.randn(2048, 2048, device="cuda").bfloat16()
 
     def chain(x, after_each=lambda: None):
-        for call in [lambda x: tw.linear(x, w, activations="int8"), lambda x: tw.linear(x, dense), tw.rms_norm] * 20:
+        for call in [
+            lambda x: tw.linear(x, w, activations="int8"),
+            lambda x: tw.linear(x, dense),
+            tw.rms_norm,
+        ] * 20:
             x = call(x)
             after_each()
         return x
@@ -50,7 +54,9 @@ def test_a_chain_in_a_graph_on_the_callers_stream_matches_calls_that_wait(rng, m
 
 
 @pytest.mark.parametrize("m", [1, 16, 64, 300])
-@pytest.mark.parametrize(("coding", "rule"), [("binary", "int8"), ("ternary", "float"), ("ternary_row", "int8_per_token")])
+@pytest.mark.parametrize(
+    ("coding", "rule"), [("binary", "int8"), ("ternary", "float"), ("ternary_row", "int8_per_token")]
+)
 @pytest.mark.parametrize(("n", "k"), [(13823, 2560), (2560, 6912)])
 def test_the_tiles_of_real_layers(rng, coding, rule, m, n, k):
     x, w = activations(rng, m, k), random_matrix(rng, coding, n, k)
@@ -62,7 +68,10 @@ def test_the_tiles_of_real_layers(rng, coding, rule, m, n, k):
 
 
 def test_a_product_allocates_nothing_the_size_of_its_weights(rng):
-    w, x = tw.PackedMatrix(random_matrix(rng, "ternary", 16384, 2048), "cuda"), torch.randn(16, 2048, device="cuda")
+    w, x = (
+        tw.PackedMatrix(random_matrix(rng, "ternary", 16384, 2048), "cuda"),
+        torch.randn(16, 2048, device="cuda"),
+    )
     out = tw.linear(x, w, activations="int8")
     torch.cuda.reset_peak_memory_stats()
     before = torch.cuda.memory_allocated()
@@ -91,10 +100,17 @@ def test_a_long_context_decodes_as_a_prompt_does(rng):
 
 
 def test_sampling_a_real_vocabulary(rng):
-    program = get_backend("cuda").compile(record(random_checkpoint(replace(TINY, vocabulary=151669), "ternary")))
+    program = get_backend("cuda").compile(
+        record(random_checkpoint(replace(TINY, vocabulary=151669), "ternary"))
+    )
     program.reserve(64)
     settings = [Sampling(), Sampling(0.6, top_p=0.9), Sampling(0.5, 20, 0.85), Sampling(1.0, top_p=0.05)]
-    settings += [Sampling(1.0, 5000, 0.9), Sampling(1.0, min_p=0.1), Sampling(3.0, 100), Sampling(1e-6, 200000)]
+    settings += [
+        Sampling(1.0, 5000, 0.9),
+        Sampling(1.0, min_p=0.1),
+        Sampling(3.0, 100),
+        Sampling(1e-6, 200000),
+    ]
     draws = [replace(each, key=int(rng.integers(1 << 32))) for each in settings * 8]
     result = program.submit(Step([Segment(i, 0, [i], [i], 1, draw) for i, draw in enumerate(draws)], True))()
     assert result.tokens == list(map(sample, result.logits, draws, range(64)))

@@ -11,12 +11,13 @@ from tritwise.arrays import to_host
 from tritwise.backends.base import Backend, Program
 from tritwise.backends.cuda import weights
 from tritwise.backends.cuda.dense import dense_product
-from tritwise.backends.cuda.gpu import Gpu
+from tritwise.backends.cuda.gpu import Gpu, Launch
 from tritwise.backends.cuda.matmul import matmul
 from tritwise.backends.cuda.norm import norm
 from tritwise.backends.cuda.operands import Source, Target
 from tritwise.backends.cuda.packed import packed_product
 from tritwise.backends.cuda.program import CudaProgram
+from tritwise.backends.cuda.repeats import Repeats
 from tritwise.backends.cuda.weights import CudaPacked
 from tritwise.backends.strides import collapse
 from tritwise.coded import CodedMatrix
@@ -29,7 +30,7 @@ class CudaBackend(Backend):
     extensions = frozenset(get_args(Extension))
 
     def __init__(self, name: str, gpu: Gpu) -> None:
-        self.name, self.gpu = name, gpu
+        self.name, self.gpu, self.repeats = name, gpu, Repeats(gpu)
 
     def describe(self) -> str:
         card = torch.cuda.get_device_properties(self.gpu.device)
@@ -49,7 +50,7 @@ class CudaBackend(Backend):
         return to_host(array)
 
     def empty(self, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
-        return self.gpu.empty(*shape, dtype=dtype)
+        return torch.empty(shape, dtype=dtype, device=self.gpu.device)
 
     def synchronize(self) -> None:
         self.gpu.synchronize()
@@ -62,24 +63,28 @@ class CudaBackend(Backend):
         return weights.unpack(packed)
 
     def packed_linear(self, x: Tensor, w: CudaPacked, bias: Tensor | None, rule: Rule, out: Tensor) -> None:
-        _by_rows(x, out, lambda x, y: packed_product(self.gpu, Source.of(x), w, rule, Target.of(y, bias)))
+        def product(x: Tensor, y: Tensor) -> Launch | None:
+            return packed_product(self.gpu, Source.of(x), w, rule, Target.of(y, bias))
+
+        self.repeats.run((w.identity, rule), (x, bias, out), lambda: _by_rows(x, out, product), w.arrays)
 
     def dense_linear(self, x: Tensor, w: Tensor, bias: Tensor | None, out: Tensor) -> None:
-        def product(x: Tensor, y: Tensor) -> None:
-            dense_product(self.gpu, Source.of(x), w, Target.of(y, bias))
+        def product(x: Tensor, y: Tensor) -> Launch:
+            return dense_product(self.gpu, Source.of(x), w, Target.of(y, bias))
 
-        if w.ndim == 3:
-            product(x, out)
-        else:
-            _by_rows(x, out, product)
+        self.repeats.run(
+            "dense", (x, w, bias, out), lambda: product(x, out) if w.ndim == 3 else _by_rows(x, out, product)
+        )
 
     def matmul(self, a: Tensor, b: Tensor, out: Tensor, accumulate: bool) -> None:
-        matmul(self.gpu, a, b, out, accumulate)
+        self.repeats.run(("matmul", accumulate), (a, b, out), lambda: matmul(self.gpu, a, b, out, accumulate))
 
     def norm(
         self, x: Tensor, weight: Tensor | None, bias: Tensor | None, eps: float, center: bool, out: Tensor
     ) -> None:
-        norm(self.gpu, x, weight, bias, eps, center, out)
+        self.repeats.run(
+            (eps, center), (x, weight, bias, out), lambda: norm(self.gpu, x, weight, bias, eps, center, out)
+        )
 
     def compile(self, plan: Plan) -> Program:
         self.require(plan)
@@ -87,14 +92,13 @@ class CudaBackend(Backend):
             return CudaProgram(self.gpu, plan)
 
 
-def _by_rows(x: Tensor, out: Tensor, product: Callable[[Tensor, Tensor], None]) -> None:
+def _by_rows(x: Tensor, out: Tensor, product: Callable[[Tensor, Tensor], Launch | None]) -> Launch | None:
     """Run a product on x [..., K] and out [..., N] as matrices: views, wherever rows are evenly spaced."""
     if x.ndim == 2:
-        product(x, out)
-        return
+        return product(x, out)
     rows, n = x.reshape(-1, x.shape[-1]), out.shape[-1]
     if out.is_contiguous() or len(collapse(out.shape[:-1], out.stride())) == 1:
-        product(rows, out.view(-1, n))
-    else:
-        product(rows, y := out.new_empty(len(rows), n))
-        out.copy_(y.view(out.shape))
+        return product(rows, out.view(-1, n))
+    product(rows, y := out.new_empty(len(rows), n))
+    out.copy_(y.view(out.shape))
+    return None

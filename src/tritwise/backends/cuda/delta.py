@@ -9,6 +9,10 @@ A layer's share of a state is its matrices, as [value heads, slices, head_dim, S
 three inputs of the convolution.
 """
 
+# Kernels grow tuples, which Triton cannot unpack.
+# mypy: disable-error-code="assignment"
+# ruff: noqa: RUF005
+
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -124,7 +128,9 @@ def recur_kernel(
         return
     share, column = head * (D.dim // SLICE) + tl.program_id(0), tl.arange(0, SLICE)[None, :]
     inside = (share * D.dim + tl.arange(0, D.dim)[:, None]) * SLICE + column
-    memory = tl.load(_state(layer, segment + message.STATE_IN) + inside, tl.load(segment + message.FRESH) == 0, 0.0)
+    memory = tl.load(
+        _state(layer, segment + message.STATE_IN) + inside, tl.load(segment + message.FRESH) == 0, 0.0
+    )
     decay, decay_bias = tl.load(layer.decay + head), tl.load(layer.decay_bias + head)
     after = _state(layer, segment + message.STATE_OUT)
     out += head * D.dim + tl.program_id(0) * SLICE + column
@@ -152,12 +158,17 @@ def _softplus(x: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def gate_kernel(layer: tl.tuple, qkvz: tl.tensor, out: tl.tensor, D: tl.constexpr, HOPPER: tl.constexpr) -> None:
+def gate_kernel(
+    layer: tl.tuple, qkvz: tl.tensor, out: tl.tensor, D: tl.constexpr, HOPPER: tl.constexpr
+) -> None:
     row, d = tl.program_id(1), tl.arange(0, D.dim)
     column, gain = tl.program_id(0) * D.dim + d, tl.load(layer.gain + d)
     ptx.release(HOPPER)
     ptx.wait(HOPPER)
-    y, z = tl.load(out + row * D.width + column), tl.load(qkvz + row * (D.channels + D.width) + D.channels + column)
+    y, z = (
+        tl.load(out + row * D.width + column),
+        tl.load(qkvz + row * (D.channels + D.width) + D.channels + column),
+    )
     y *= inverse_rms(tl.sum(y * y), D.dim, layer.eps) * gain
     tl.store(out + row * D.width + column, y * z * tl.sigmoid(z))
 

@@ -1,4 +1,4 @@
-"""Float weights: y[B, M, N] = x[B, M, K] @ w[Bw, N, K].T, where input batch i uses weight batch i // (B / Bw).
+"""Float weights: y[B, M, N] = x[B, M, K] @ w[Bw, N, K].T; input batch i uses weight batch i // (B / Bw).
 
 Few rows   Up to four share one pass over the weights. A row's sum is a chain of fused multiply-adds in each
            lane, and then a sum across lanes. No load has a say in the layout, so neither the other rows nor
@@ -8,6 +8,10 @@ Many rows  Tensor cores. Operands of one 16-bit type go in as they are; against 
            float32, since tensor cores cut long sums short.
 """
 
+# Kernels grow tuples, and compare types that are constants.
+# mypy: disable-error-code="assignment"
+# ruff: noqa: SIM300
+
 from math import gcd
 
 import torch
@@ -15,7 +19,7 @@ import triton
 import triton.language as tl
 
 from tritwise.backends.cuda import ptx
-from tritwise.backends.cuda.gpu import Gpu, ceil_div, power_above
+from tritwise.backends.cuda.gpu import Gpu, Launch, ceil_div, power_above, power_below
 from tritwise.backends.cuda.norm import norm
 from tritwise.backends.cuda.operands import (
     Epilogue,
@@ -35,7 +39,12 @@ MAX_VECTOR_ROWS = 4
 
 @triton.jit
 def _load_eight(
-    row: tl.tensor, stride: tl.tensor, k: tl.tensor, k_count: tl.tensor, ALIGNED: tl.constexpr, ONCE: tl.constexpr
+    row: tl.tensor,
+    stride: tl.tensor,
+    k: tl.tensor,
+    k_count: tl.tensor,
+    ALIGNED: tl.constexpr,
+    ONCE: tl.constexpr,
 ) -> tl.tuple:
     """Columns k to k + 7 as float32, with zeros past the end. ALIGNED rows are whole runs of 16 bytes."""
     TYPE: tl.constexpr = row.dtype.element_ty
@@ -152,27 +161,34 @@ def dense_gemm_kernel(
 
 
 @triton.jit
-def any_flagged(flags: tl.tensor, n: tl.tensor, m: tl.tensor, n_count: tl.tensor, m_count: tl.tensor) -> tl.tensor:
-    return tl.max(tl.load(flags + n, n < n_count, 0)) + tl.max(tl.load(flags + n_count + m, m < m_count, 0)) > 0
+def any_flagged(
+    flags: tl.tensor, n: tl.tensor, m: tl.tensor, n_count: tl.tensor, m_count: tl.tensor
+) -> tl.tensor:
+    return (
+        tl.max(tl.load(flags + n, n < n_count, 0)) + tl.max(tl.load(flags + n_count + m, m < m_count, 0)) > 0
+    )
 
 
-def dense_product(gpu: Gpu, source: Source, w: torch.Tensor, target: Target, epilogue: Epilogue = "store") -> None:
-    """The operands have two axes each, or three, or x and y have three and w two."""
+def dense_product(
+    gpu: Gpu, source: Source, w: torch.Tensor, target: Target, epilogue: Epilogue = "store"
+) -> Launch:
+    """The operands have two axes each, or three, and the last launch is returned."""
     m, n = source.x.shape[-2], w.shape[-2]
     if m <= MAX_VECTOR_ROWS:
         batches, arguments = _arguments(source, w, target)
         *tile, warps = _vector_tile(gpu, n, w.shape[-1])
         grid = (batches * ceil_div(n, tile[0]),)
         aligned = _aligned(w) and _aligned(source.x)
-        gpu.launch(dense_gemv_kernel, grid, *arguments, m, epilogue, aligned, *tile, num_warps=warps)
-        return
+        return gpu.launch(dense_gemv_kernel, grid, *arguments, m, epilogue, aligned, *tile, num_warps=warps)
     if source.gain is not None:
         assert source.eps is not None
         normed = torch.empty_like(source.x)
         norm(gpu, source.x, source.gain, None, source.eps, False, normed)
         source = Source.of(normed)
-    large = ceil_div(n, 128) * ceil_div(m, 128) >= gpu.processors
-    dense_gemm(gpu, source, w, target, epilogue, 128 if large and m > 64 else 64, min(max(power_above(m), 16), 128 if large else 64))
+    if m > 64 and ceil_div(n, 128) * ceil_div(m, 128) >= gpu.processors:
+        return dense_gemm(gpu, source, w, target, epilogue, 128, 128)
+    spread = power_below(m * ceil_div(n, 64) // gpu.processors)  # rows to a tile that leave no processor idle
+    return dense_gemm(gpu, source, w, target, epilogue, 64, max(min(spread, power_above(m), 64), 16))
 
 
 def _aligned(array: torch.Tensor) -> bool:
@@ -196,14 +212,24 @@ def dense_gemm(
     block_n: int,
     block_m: int,
     wanted: torch.Tensor | None = None,
-) -> None:
+) -> Launch:
     batches, arguments = _arguments(source, w, target)
     m, n = source.x.shape[-2], w.shape[-2]
     block_k = 64 if w.element_size() == 2 and (block_m < 128 or source.x.dtype == w.dtype) else 32
     grid = (batches * ceil_div(n, block_n) * ceil_div(m, block_m),)
     tile = block_n, block_m, block_k
     stages = 3 if gpu.shared_bytes > 128 << 10 else 2
-    gpu.launch(dense_gemm_kernel, grid, *arguments, m, wanted, epilogue, *tile, num_warps=block_n // 16, num_stages=stages)
+    return gpu.launch(
+        dense_gemm_kernel,
+        grid,
+        *arguments,
+        m,
+        wanted,
+        epilogue,
+        *tile,
+        num_warps=block_n // 16,
+        num_stages=stages,
+    )
 
 
 def _arguments(source: Source, w: torch.Tensor, target: Target) -> tuple[int, tuple]:

@@ -15,7 +15,9 @@ PREVIOUS = tl.constexpr(step.PREVIOUS)
 
 @triton.jit
 def _dequantize(w: tl.tuple, n: tl.tensor, k: tl.tensor, W: tl.constexpr) -> tl.tensor:
-    byte = tl.load(w.codes.to(tl.pointer_type(tl.uint8)) + (n * W.chunks + k // (16 * W.fields)) * 16 + k % 16)
+    byte = tl.load(
+        w.codes.to(tl.pointer_type(tl.uint8)) + (n * W.chunks + k // (16 * W.fields)) * 16 + k % 16
+    )
     code = byte.to(tl.int32) >> k // 16 % W.fields * W.bits & (1 << W.bits) - 1
     group = n * W.groups
     if W.group:
@@ -58,6 +60,8 @@ def embed_kernel(
 def embed(
     gpu: Gpu, table: CudaPacked | torch.Tensor, rows: torch.Tensor, sampled: torch.Tensor, out: torch.Tensor
 ) -> None:
-    arrays, layout = (table.arrays, constants(table.layout)) if isinstance(table, CudaPacked) else (table, None)
+    arrays, layout = (
+        (table.arrays, constants(table.layout)) if isinstance(table, CudaPacked) else (table, None)
+    )
     grid = len(out), ceil_div(table.shape[1], BLOCK.value)
     gpu.launch(embed_kernel, grid, arrays, rows, sampled, out, *table.shape, layout, num_warps=4)

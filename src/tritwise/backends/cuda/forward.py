@@ -1,7 +1,8 @@
 """A plan's weights and cache on the GPU, and the launches of one pass over its ops.
 
-A `Prepare` launches nothing unless it rotates: the product that reads it norms and rounds its input. So a layer of the
-usual decoder is five launches when decoding, each of which loads its weights while the one before runs.
+A `Prepare` launches nothing unless it rotates: the product that reads it norms and rounds its input. So a
+layer of the usual decoder is five launches when decoding, each of which loads its weights while the one
+before it runs.
 """
 
 from functools import cache
@@ -10,7 +11,8 @@ import numpy as np
 import torch
 
 from tritwise.backends.cuda import message, weights
-from tritwise.backends.cuda.attention import Heads, Layer, Turning, attend_decoding, attend_prompts
+from tritwise.backends.cuda.attention import Heads, Layer, Turning
+from tritwise.backends.cuda.decode_attention import attend_decoding
 from tritwise.backends.cuda.delta import Recurrence, delta_net
 from tritwise.backends.cuda.dense import dense_product
 from tritwise.backends.cuda.embed import embed
@@ -18,12 +20,26 @@ from tritwise.backends.cuda.gpu import Gpu
 from tritwise.backends.cuda.message import Limits, Shape
 from tritwise.backends.cuda.operands import Epilogue, Source, Target
 from tritwise.backends.cuda.packed import packed_product
+from tritwise.backends.cuda.prompt_attention import attend_prompts
 from tritwise.backends.cuda.rotation import rotate
 from tritwise.backends.cuda.sampling import sample
 from tritwise.backends.cuda.slabs import Slabs
 from tritwise.backends.cuda.weights import CudaPacked
 from tritwise.coded import CodedMatrix
-from tritwise.plan import Attention, DeltaNet, Embed, Linear, Norm, Op, Plan, Prepare, Rotation, Select, Weight, inputs
+from tritwise.plan import (
+    Attention,
+    DeltaNet,
+    Embed,
+    Linear,
+    Norm,
+    Op,
+    Plan,
+    Prepare,
+    Rotation,
+    Select,
+    Weight,
+    inputs,
+)
 from tritwise.step import MAX_OUTPUTS, MAX_ROWS, MAX_SLOTS, PAGE_TOKENS
 
 Values = dict[Op, torch.Tensor]
@@ -67,19 +83,25 @@ class Forward:
                     self._load_rotation(op.x.rotation)
                 case Attention():
                     rotation = frequencies(op.rope), float(op.rope.magnitude)
-                    queries, keys = (Turning(*self._load_norm(norm), *rotation) for norm in (op.q_norm, op.k_norm))
+                    queries, keys = (
+                        Turning(*self._load_norm(norm), *rotation) for norm in (op.q_norm, op.k_norm)
+                    )
                     self.layers[op] = Heads.of(op), Layer(queries, keys, self.cache.origin, start)
                     start += 2 * op.kv_heads * PAGE_TOKENS * op.head_dim
                 case DeltaNet():
                     vectors = map(self._vector, (op.taps, op.decay, op.decay_bias, op.norm.gain))
-                    self.recurrences[op] = Recurrence(self.states.origin, state_start, float(op.norm.eps), *vectors)
+                    self.recurrences[op] = Recurrence(
+                        self.states.origin, state_start, float(op.norm.eps), *vectors
+                    )
                     state_start += op.state_bytes // 4
 
     def _load_weight(self, weight: Weight) -> None:
         if weight not in self.weights:
             matrix = weight.read()
-            coded = isinstance(matrix, CodedMatrix)
-            self.weights[weight] = weights.pack(self.gpu, matrix) if coded else self.gpu.upload(matrix)
+            if isinstance(matrix, CodedMatrix):
+                self.weights[weight] = weights.pack(self.gpu, matrix)
+            else:
+                self.weights[weight] = self.gpu.upload(matrix)
 
     def _load_norm(self, norm: Norm | None) -> tuple[torch.Tensor | None, float | None]:
         if norm is not None and norm not in self.norms:

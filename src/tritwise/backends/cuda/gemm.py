@@ -10,6 +10,10 @@ Overflow  A block has at most 128 columns, so its sum of integers is below 128 *
           Whole rows are summed in int32 only for codes of 1 or 2 bits, within `base.MAX_COLUMNS`.
 """
 
+# Kernels grow tuples, and compare types that are constants.
+# mypy: disable-error-code="assignment"
+# ruff: noqa: SIM300
+
 import torch
 import triton
 import triton.language as tl
@@ -19,7 +23,7 @@ from tritwise.backends.cuda.gpu import Gpu, ceil_div, constants
 from tritwise.backends.cuda.operands import Epilogue, Source, Target, finish, offset
 from tritwise.backends.cuda.rounding import round_rows
 from tritwise.backends.cuda.tiles import MatrixTile
-from tritwise.backends.cuda.weights import CudaPacked, prefetch_rows
+from tritwise.backends.cuda.weights import CudaPacked
 from tritwise.plan import Rule
 
 ADDED = tl.constexpr(1024)  # sums that a program adds the parts of
@@ -40,7 +44,12 @@ def _joined(parts: tl.tuple) -> tl.tensor:
 
 @triton.jit
 def _unpack(
-    words: tl.tensor, scale: tl.tensor, FIRST: tl.constexpr, FIELDS: tl.constexpr, TYPE: tl.constexpr, W: tl.constexpr
+    words: tl.tensor,
+    scale: tl.tensor,
+    FIRST: tl.constexpr,
+    FIELDS: tl.constexpr,
+    TYPE: tl.constexpr,
+    W: tl.constexpr,
 ) -> tl.tensor:
     """Some fields of chunks as levels [BLOCK_N, chunks * FIELDS * 16], times `scale` unless that is None.
 
@@ -59,7 +68,9 @@ def _unpack(
     if TYPE == tl.int8:
         levels = tl.permute(tl.reshape(_joined(parts), (BLOCK_N, CHUNKS, 16, FIELDS)), (0, 1, 3, 2))
     else:  # from word, field, pair, byte
-        levels = tl.permute(tl.reshape(_joined(parts), (BLOCK_N, CHUNKS, 4, FIELDS, 2, 2)), (0, 1, 3, 4, 2, 5))
+        levels = tl.permute(
+            tl.reshape(_joined(parts), (BLOCK_N, CHUNKS, 4, FIELDS, 2, 2)), (0, 1, 3, 4, 2, 5)
+        )
     return tl.reshape(levels, (BLOCK_N, CHUNKS * FIELDS * 16)).to(TYPE)
 
 
@@ -131,9 +142,6 @@ def gemm_kernel(
     first_n, first_m = tile // m_tiles * T.block_n, tile % m_tiles * T.block_m
     n = tl.minimum(first_n + tl.arange(0, T.block_n), n_count - 1)[:, None].to(tl.int64)
     m = first_m + tl.arange(0, T.block_m)[None, :]
-    if T.prefetch:
-        rows = tl.where((first_m == 0) & (split == 0), tl.minimum(n_count - first_n, T.block_n), 0)
-        prefetch_rows(w, first_n, rows, W, HOPPER)
     ptx.wait(HOPPER)
 
     x, limb_stride = rounded + offset(m, PADDED), offset(m_tiles * T.block_m, PADDED)
@@ -204,7 +212,7 @@ def gemm(
         parts = gpu.empty(m, tile.splits, n_tiles * tile.block_n, dtype=dtype)
     arguments = w.arrays, rounded, factors, target, parts, n, m, epilogue, constants(w.layout), shape
     grid = m_tiles * n_tiles, tile.splits
-    gpu.launch(gemm_kernel, grid, *arguments, num_warps=tile.warps, num_stages=tile.stages)
+    gpu.launch(gemm_kernel, grid, *arguments, num_warps=4, num_stages=tile.stages)
     if parts is not None:
         arguments = w.arrays, parts, factors, target, n, m, epilogue, shape
         gpu.launch(add_parts_kernel, (ceil_div(n, ADDED.value), m), *arguments, num_warps=4)

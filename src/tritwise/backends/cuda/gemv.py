@@ -1,7 +1,5 @@
 """Quantised weights times one row: y[N] = w[N, K] @ x[K], in a single launch.
 
-Staging   Each program norms and rounds the whole of x into its own shared memory. There is about one
-          program a processor, so that costs less than a launch of its own.
 Tiling    A thread owns one chunk of several rows, and LANES threads lie along K. A program walks its tiles
           of BLOCK_N whole rows with the next one already in registers. The first two are loaded before the
           kernel that makes x has finished.
@@ -13,24 +11,37 @@ Overflow  A field's dot product is at most 16 * 255 * 127. Whole rows are summed
           "int8_per_token" on codes of 1 or 2 bits, within `base.MAX_COLUMNS`.
 """
 
+# Kernels grow tuples, and compare types that are constants.
+# mypy: disable-error-code="assignment"
+# ruff: noqa: SIM300
+
 import triton
 import triton.language as tl
 
 from tritwise.backends.cuda import ptx
-from tritwise.backends.cuda.gpu import Gpu, ceil_div, constants
-from tritwise.backends.cuda.operands import Epilogue, Source, Target, finish_vector, inverse_rms, load_row, offset, vector_rows
-from tritwise.backends.cuda.rounding import round_to_int, token_scale
-from tritwise.backends.cuda.tiles import VectorTile
+from tritwise.backends.cuda.gpu import Gpu, Launch, ceil_div, constants
+from tritwise.backends.cuda.operands import (
+    Epilogue,
+    Source,
+    Target,
+    finish_vector,
+    offset,
+    vector_rows,
+)
+from tritwise.backends.cuda.staging import normed, stage
+from tritwise.backends.cuda.tiles import REGISTERS, THREADS, VectorTile
 from tritwise.backends.cuda.weights import CudaPacked
 from tritwise.plan import Rule
 
 
 @triton.jit
-def _load_tile(w: tl.tuple, tile: tl.tensor, n_count: tl.tensor, EPILOGUE: tl.constexpr, W: tl.constexpr, T: tl.constexpr) -> tl.tuple:
+def _load_tile(
+    w: tl.tuple, tile: tl.tensor, n_count: tl.tensor, EPILOGUE: tl.constexpr, W: tl.constexpr, T: tl.constexpr
+) -> tl.tuple:
     """For each step along K, a chunk's four words, and the scale and minimum of each of its groups."""
     n = tl.minimum(tile * T.block_n + vector_rows(T.block_n, EPILOGUE), n_count - 1).to(tl.int64)
     words, scales = (), ()
-    for step in tl.static_range(T.steps):
+    for step in tl.static_range(T.phases * T.steps):
         chunk = tl.minimum(step * T.lanes + tl.arange(0, T.lanes)[None, :], W.chunks - 1)
         words += (ptx.load_chunk(w.codes + (n * W.chunks + chunk) * 4),)
         if W.group:
@@ -42,81 +53,6 @@ def _load_tile(w: tl.tuple, tile: tl.tensor, n_count: tl.tensor, EPILOGUE: tl.co
     if not W.group:
         scales += (ptx.load_constant(w.scales + n),)
     return words, scales
-
-
-@triton.jit
-def _stage_floats(x: tl.tensor, first: tl.constexpr, shared: tl.tensor, W: tl.constexpr, T: tl.constexpr) -> None:
-    """In the order of a chunk's codes, as [quads of a chunk, chunk, 4]: lanes read neighbouring banks."""
-    k = first + tl.arange(0, T.span)
-    place, chunk = k % 16 * W.fields + k // 16 % W.fields, k // (16 * W.fields)
-    ptx.store_shared(shared + (place // 4 * T.pitch + chunk) * 16 + place % 4 * 4, x)
-
-
-@triton.jit
-def _stage_bytes(
-    x: tl.tensor, scale: tl.tensor, first: tl.constexpr, shared: tl.tensor, W: tl.constexpr, T: tl.constexpr
-) -> None:
-    """As int8 [field, chunk, 16], followed by [field, chunk] pairs of step and sum.
-
-    `scale` is that of the whole row, or None for one per 16 values.
-    """
-    x = tl.reshape(x, (T.span // 16, 4, 4))
-    block = first // 16 + tl.arange(0, T.span // 16)[:, None]
-    field, word = block % W.fields, tl.arange(0, 4)[None, :]
-    slot = field * T.pitch + block // W.fields
-    if scale is None:
-        peak = tl.reduce(tl.reduce(tl.abs(x), 2, ptx.larger), 1, ptx.larger, keep_dims=True)
-        step = ptx.larger(peak, 1e-35) * (1 / 127)
-        q = round_to_int(x * ptx.reciprocal(step)[:, :, None])
-    else:
-        q = round_to_int(ptx.multiply(x, scale))
-    packed = tl.sum((q & 255) << 8 * tl.arange(0, 4)[None, None, :], 2)
-    ptx.store_shared(shared + slot * 16 + word * 4, packed)
-    total = tl.sum(ptx.dot4(tl.full((), 0x01010101, tl.int32), packed, tl.zeros_like(packed)), 1, keep_dims=True)
-    if scale is None:
-        unshift = (127 + W.stride - 1 - W.bits * field << 23).to(tl.float32, bitcast=True)
-        total = tl.where(word % 2 == 0, step * unshift, step * total)
-    ptx.store_shared(shared + W.fields * T.pitch * 16 + slot * 8 + word % 2 * 4, total)
-
-
-@triton.jit
-def _stage(
-    source: tl.tuple, gains: tl.tuple, shared: tl.tensor, RULE: tl.constexpr, W: tl.constexpr, T: tl.constexpr
-) -> tl.tensor:
-    """Put this program's row in shared memory, and return what its sums must be multiplied by."""
-    parts, squares, peak = (), tl.zeros((T.span,), tl.float32), tl.zeros((T.span,), tl.float32)
-    for part in tl.static_range(T.parts):
-        x = load_row(source, tl.program_id(1), part * T.span + tl.arange(0, T.span), W.columns)
-        if source.gain is not None:
-            squares += x * x
-            x *= gains[part]
-        peak = ptx.larger(peak, tl.abs(x))
-        parts += (x,)
-    factor, scale = 1.0, None
-    if RULE == "int8_per_token":
-        if source.gain is None:
-            peak = tl.reduce(peak, 0, ptx.larger)
-        else:
-            peak, squares = tl.reduce((peak, squares), 0, _larger_and_sum)
-            factor = inverse_rms(squares, W.columns, source.eps)
-        scale, factor = token_scale(peak, factor)
-    for part in tl.static_range(T.parts):
-        if RULE == "float":
-            _stage_floats(parts[part], part * T.span, shared, W, T)
-        else:
-            _stage_bytes(parts[part], scale, part * T.span, shared, W, T)
-    if RULE != "int8_per_token" and source.gain is not None:
-        squares = tl.sum(squares)
-        factor = inverse_rms(squares, W.columns, source.eps) + 0 * squares
-    elif RULE == "float":  # a weight of 0 skips its x, even one that is not finite
-        factor += 0 * tl.reduce(peak, 0, ptx.larger)
-    tl.debug_barrier()
-    return factor
-
-
-@triton.jit
-def _larger_and_sum(a: tl.tensor, b: tl.tensor, c: tl.tensor, d: tl.tensor) -> tl.tuple:
-    return ptx.larger(a, c), b + d
 
 
 @triton.jit
@@ -155,7 +91,13 @@ def _float_pieces(words: tl.tuple, at: tl.tensor, W: tl.constexpr, T: tl.constex
 
 @triton.jit
 def _byte_piece(
-    words: tl.tuple, shared: tl.tensor, chunk: tl.tensor, FIRST: tl.constexpr, SUM: tl.constexpr, W: tl.constexpr, T: tl.constexpr
+    words: tl.tuple,
+    shared: tl.tensor,
+    chunk: tl.tensor,
+    FIRST: tl.constexpr,
+    SUM: tl.constexpr,
+    W: tl.constexpr,
+    T: tl.constexpr,
 ) -> tl.tuple:
     """One of `_float_pieces`, for x in bytes."""
     part, total = tl.zeros((T.block_n, T.lanes), SUM), tl.zeros((1, T.lanes), SUM)
@@ -179,18 +121,19 @@ def _byte_piece(
 def _multiply(
     held: tl.tuple,
     shared: tl.tensor,
+    PHASE: tl.constexpr,
     MINIMUMS: tl.constexpr,
     RULE: tl.constexpr,
     W: tl.constexpr,
     T: tl.constexpr,
 ) -> tl.tensor:
-    """A tile's sums, as [BLOCK_N, 1]."""
+    """A tile's sums over a phase, as [BLOCK_N, 1]."""
     words, scales = held
     SUM: tl.constexpr = tl.int32 if RULE == "int8_per_token" else tl.float32
     FIELDS: tl.constexpr = W.fields // T.pieces
     sums = tl.zeros((T.block_n, T.lanes), tl.float32 if W.group else SUM)
-    for step in tl.static_range(T.steps):
-        chunk = step * T.lanes + tl.arange(0, T.lanes)[None, :]
+    for step in tl.static_range(PHASE * T.steps, (PHASE + 1) * T.steps):
+        chunk = step % T.steps * T.lanes + tl.arange(0, T.lanes)[None, :]
         if RULE == "float":
             pieces = _float_pieces(words[step], shared + chunk * 16, W, T)
         for piece in tl.static_range(T.pieces):
@@ -230,31 +173,38 @@ def gemv_kernel(
         following = _load_tile(w, first + programs, n_count, EPILOGUE, W, T)
     gains = ()
     if source.gain is not None:
-        for part in tl.static_range(T.parts):
+        for part in tl.static_range(T.phases * T.parts):
             k = part * T.span + tl.arange(0, T.span)
             gains += (tl.load(source.gain + k, k < W.columns, 0.0),)
     shared = ptx.shared_memory(T.shared_bytes)
     ptx.wait(HOPPER)
     ptx.release(HOPPER)  # any sooner, and the next kernel's programs crowd the processors that are free first
-    factor = _stage(source, gains, shared, RULE, W, T)
+    factor, squares = stage(source, gains, shared, 0, RULE, W, T)
 
     if T.walks:
+        factor = normed(factor, squares, source, RULE, W)
         for tile in range(first, tiles, programs):
-            y = _multiply(held, shared, w.minimums is not None, RULE, W, T)
+            y = _multiply(held, shared, 0, w.minimums is not None, RULE, W, T)
             held = following
             if tile + 2 * programs < tiles:
                 following = _load_tile(w, tile + 2 * programs, n_count, EPILOGUE, W, T)
             finish_vector(y * factor, target, base, tile * T.block_n, n_count, T.lanes, EPILOGUE)
     else:
-        y = _multiply(held, shared, w.minimums is not None, RULE, W, T)
+        y = _multiply(held, shared, 0, w.minimums is not None, RULE, W, T)
+        for phase in tl.static_range(1, T.phases):
+            tl.debug_barrier()
+            more = stage(source, gains, shared, phase, RULE, W, T)
+            factor, squares = factor * more[0], squares + more[1]
+            y += _multiply(held, shared, phase, w.minimums is not None, RULE, W, T)
+        factor = normed(factor, squares, source, RULE, W)
         finish_vector(y * factor, target, base, first * T.block_n, n_count, T.lanes, EPILOGUE)
 
 
 def gemv(
     gpu: Gpu, source: Source, w: CudaPacked, rule: Rule, target: Target, epilogue: Epilogue, tile: VectorTile
-) -> None:
+) -> Launch:
     """Each row of `source` gets programs of its own."""
     n = w.shape[0]
-    grid = min(ceil_div(n, tile.block_n), tile.programs), len(source.x)
+    grid = min(ceil_div(n, tile.block_n), tile.programs), source.x.shape[0]
     arguments = w.arrays, source, target, n, rule, epilogue, constants(w.layout), constants(tile)
-    gpu.launch(gemv_kernel, grid, *arguments, num_warps=tile.warps, maxnreg=tile.registers)
+    return gpu.launch(gemv_kernel, grid, *arguments, num_warps=THREADS // 32, maxnreg=REGISTERS)

@@ -1,10 +1,10 @@
 """One card: what the kernels need to know of it, its memory, and how a kernel is launched."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cache
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -14,25 +14,35 @@ from triton.runtime import driver
 
 from tritwise.errors import DeviceError
 
-
 MAX_REMEMBERED = 4096
 _compiled: dict[tuple, Any] = {}
+
+
+class Launch(NamedTuple):
+    compiled: Any
+    grid: tuple[int, ...]
+    arguments: tuple
+
+    def start(self, index: int, arguments: Sequence) -> None:
+        """On the current device, `index`. Triton's own dispatch takes several times as long as this."""
+        kernel, stream = self.compiled, driver.active.get_current_stream(index)
+        kernel.run(*self.grid, stream, kernel.function, kernel.packed_metadata, None, None, None, *arguments)
 
 
 @dataclass(frozen=True, eq=False)
 class Gpu:
     device: torch.device
     processors: int
-    hopper: bool  # compute capability 9.0 or later: dependent launch and bulk prefetch
+    hopper: bool  # compute capability 9.0 or later: dependent launch
     shared_bytes: int  # the most shared memory that a program can have
 
     @classmethod
     def open(cls, index: int) -> "Gpu":
-        card = torch.cuda.get_device_properties(index)
+        card: Any = torch.cuda.get_device_properties(index)
         device = torch.device("cuda", index)
         return cls(device, card.multi_processor_count, card.major >= 9, card.shared_memory_per_block_optin)
 
-    def launch(self, kernel: Any, grid: tuple[int, ...], *arguments: Any, **options: Any) -> None:
+    def launch(self, kernel: Any, grid: tuple[int, ...], *arguments: Any, **options: Any) -> Launch:
         """Start a kernel on the current stream.
 
         On Hopper it may start while the kernel before it still runs. So every kernel takes `HOPPER`, and
@@ -43,14 +53,14 @@ class Gpu:
             with torch.cuda.device(index):
                 return self.launch(kernel, grid, *arguments, **options)
         key = kernel.fn, index, _signature(arguments), *options.values()
-        if (compiled := _compiled.get(key)) is None:
-            if len(_compiled) >= MAX_REMEMBERED:
-                _compiled.clear()
-            _compiled[key] = kernel[grid](*arguments, self.hopper, launch_pdl=self.hopper, **options)
-        else:  # Triton's own dispatch takes several times as long as the launch
-            x, y, z = (*grid, 1, 1)[:3]
-            head = driver.active.get_current_stream(index), compiled.function, compiled.packed_metadata
-            compiled.run(x, y, z, *head, None, None, None, *arguments, self.hopper)
+        if compiled := _compiled.get(key):
+            launch = Launch(compiled, (*grid, 1, 1)[:3], (*arguments, self.hopper))
+            launch.start(index, launch.arguments)
+            return launch
+        if len(_compiled) >= MAX_REMEMBERED:
+            _compiled.clear()
+        _compiled[key] = kernel[grid](*arguments, self.hopper, launch_pdl=self.hopper, **options)
+        return Launch(_compiled[key], (*grid, 1, 1)[:3], (*arguments, self.hopper))
 
     def synchronize(self) -> None:
         torch.cuda.synchronize(self.device)
@@ -62,7 +72,7 @@ class Gpu:
         return torch.zeros(shape, dtype=dtype, device=self.device)
 
     def upload(self, array: np.ndarray) -> torch.Tensor:
-        array = np.require(array, requirements="CAW")  # PyTorch takes no negative strides or read-only memory
+        array = np.require(array, requirements=["C", "A", "W"])  # all that PyTorch takes without complaint
         if array.dtype == bfloat16:
             return self.upload(array.view(np.int16)).view(torch.bfloat16)
         return torch.from_numpy(array).to(self.device, copy=True)

@@ -3,9 +3,9 @@
 Large   Each row of A and column of B is scaled by a power of two and cut into two float16 halves, which hold
         22 bits between them. Three products of halves then run at the float16 rate. Each block's sum is
         added in float32, since tensor cores cut long sums short.
-Wide    Halves keep their 22 bits only down to 2**-17 of the row's largest value. A row with a value that is not
-        finite, or with over 1/64 of its non-zero values below that, is flagged on the device. Tiles with
-        a flagged row or column are left to `dense.dense_gemm`, which has float32's range.
+Wide    Halves keep their 22 bits only down to 2**-17 of the row's largest value. A row is flagged on the
+        device if over 1/64 of its non-zero values lie below that, or if one is not finite. Tiles with a
+        flagged row or column are left to `dense.dense_gemm`, which has float32's range.
 Small   `dense.dense_gemm` does it all, with no copy.
 """
 
@@ -15,7 +15,7 @@ import triton.language as tl
 
 from tritwise.backends.cuda import ptx
 from tritwise.backends.cuda.dense import any_flagged, dense_gemm, dense_product
-from tritwise.backends.cuda.gpu import Gpu, ceil_div
+from tritwise.backends.cuda.gpu import Gpu, Launch, ceil_div
 from tritwise.backends.cuda.operands import Epilogue, Source, Target, finish, offset, tile_position
 from tritwise.backends.cuda.rounding import half_scale
 
@@ -38,7 +38,10 @@ def halve_kernel(
 ) -> None:
     """Write rows as `halves` [rows, 2, padded], with the factor that undoes each one's scaling."""
     ptx.release(HOPPER)
-    row, lane = tl.program_id(0) * BLOCK_ROWS + tl.arange(0, BLOCK_ROWS)[:, None], tl.arange(0, BLOCK_K)[None, :]
+    row, lane = (
+        tl.program_id(0) * BLOCK_ROWS + tl.arange(0, BLOCK_ROWS)[:, None],
+        tl.arange(0, BLOCK_K)[None, :],
+    )
     x, live = source.x + offset(row, source.row_stride), row < rows
     peak = tl.zeros((BLOCK_ROWS, BLOCK_K), tl.float32)
     ptx.wait(HOPPER)
@@ -95,22 +98,30 @@ def halves_kernel(
     finish(sums, target, 0, first_n, first_m, n_count, m_count, EPILOGUE)
 
 
-def matmul(gpu: Gpu, a: torch.Tensor, b: torch.Tensor, out: torch.Tensor, accumulate: bool) -> None:
+def matmul(gpu: Gpu, a: torch.Tensor, b: torch.Tensor, out: torch.Tensor, accumulate: bool) -> Launch:
+    """Returns the last launch."""
     (m, k), n = a.shape, b.shape[1]
     source, target = Source.of(a), Target.of(out)
     epilogue: Epilogue = "add" if accumulate else "store"
     if min(m, n, k) < MIN_HALVED:
-        dense_product(gpu, source, b.T, target, epilogue)
-        return
+        return dense_product(gpu, source, b.T, target, epilogue)
     padded = ceil_div(k, BLOCK_K) * BLOCK_K
     halves = gpu.empty(n + m, 2, padded, dtype=torch.float16)
     factors, flags = gpu.empty(n + m), gpu.empty(n + m, dtype=torch.int32)
     for rows, first in (b.T, 0), (a, n):
         block = (1, 4096) if rows.stride(1) == 1 else (16, 512)
-        arguments = Source.of(rows), halves[first:], factors[first:], flags[first:], len(rows), k, padded
+        arguments: tuple = (
+            Source.of(rows),
+            halves[first:],
+            factors[first:],
+            flags[first:],
+            len(rows),
+            k,
+            padded,
+        )
         gpu.launch(halve_kernel, (ceil_div(len(rows), block[0]),), *arguments, *block, num_warps=8)
     grid, stages = (ceil_div(n, TILE) * ceil_div(m, TILE),), min(3, max(2, gpu.shared_bytes >> 16))
     block_k = BLOCK_K if gpu.shared_bytes > 128 << 10 else BLOCK_K // 2
     arguments = halves, factors, flags, target, n, m, padded
     gpu.launch(halves_kernel, grid, *arguments, epilogue, TILE, block_k, num_warps=8, num_stages=stages)
-    dense_gemm(gpu, source, b.T, target, epilogue, TILE, TILE, flags)
+    return dense_gemm(gpu, source, b.T, target, epilogue, TILE, TILE, flags)

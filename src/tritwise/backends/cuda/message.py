@@ -6,8 +6,8 @@
     tiles     first row and count: runs of one sequence, for the attention of prompts
     tail      page tables and sets of tokens
 
-Floats go as their bits. All but the tail are padded to the lengths of a `Shape`, so that few graphs
-serve every step: a spare row has position -1, a spare output has key -1, and a spare tile or segment counts 0.
+Floats go as their bits. All but the tail are padded to the lengths of a `Shape`, so that few graphs serve
+every step: a spare row has position -1, a spare output has key -1, and a spare tile or segment counts 0.
 """
 
 import struct
@@ -23,7 +23,9 @@ from tritwise.step import EMPTY, MAX_OUTPUTS, MAX_ROWS, MAX_SLOTS, PAGE_TOKENS, 
 
 TOKEN, POSITION, SLOT, TABLE, SEGMENT, ROW_WORDS = map(tl.constexpr, range(6))
 FIRST_ROW, COUNT, FRESH, STATE_IN, STATE_OUT, SEGMENT_WORDS = map(tl.constexpr, range(6))
-ROW, TEMPERATURE, TOP_K, TOP_P, MIN_P, KEY, PENALTY, SEEN, ALLOWED, OUTPUT_WORDS = map(tl.constexpr, range(10))
+ROW, TEMPERATURE, TOP_K, TOP_P, MIN_P, KEY, PENALTY, SEEN, ALLOWED, OUTPUT_WORDS = map(
+    tl.constexpr, range(10)
+)
 
 _OUTPUT = struct.Struct("=qdqddqdqq")
 _WORD = np.dtype(np.int64)

@@ -1,4 +1,4 @@
-"""The two ends of a product, which all its kernels share: the rows that go in, and what is done to the sums."""
+"""The two ends that all products share: the rows that go in, and what is done to the sums."""
 
 from typing import Literal, NamedTuple
 
@@ -113,9 +113,15 @@ def vector_rows(BLOCK_N: tl.constexpr, EPILOGUE: tl.constexpr) -> tl.tensor:
 
 @triton.jit
 def finish_vector(
-    sums: tl.tensor, target: tl.tuple, base: tl.tensor, first_n: tl.tensor, n_count: tl.tensor, LANES: tl.constexpr, EPILOGUE: tl.constexpr
+    sums: tl.tensor,
+    target: tl.tuple,
+    base: tl.tensor,
+    first_n: tl.tensor,
+    n_count: tl.tensor,
+    LANES: tl.constexpr,
+    EPILOGUE: tl.constexpr,
 ) -> None:
-    """`finish` for one row's `sums` [BLOCK_N, 1] in the order of `vector_rows`, of which each lane has a copy.
+    """`finish` for one row's `sums` [BLOCK_N, 1] in the order of `vector_rows`. Each lane has a copy.
 
     The first lane writes, so warps never wait for each other.
     """

@@ -1,8 +1,8 @@
 """The instructions that Triton has no word for. No other module holds assembly.
 
 None lets one element of a tensor affect another, so their meaning cannot depend on the layout that the
-compiler picks. Loads and stores made here leave a tensor's layout alone, where `tl.load` would impose its own and cost a trip
-through shared memory.
+compiler picks. Loads and stores made here leave a tensor's layout alone, where `tl.load` would impose its
+own and cost a trip through shared memory.
 """
 
 import triton
@@ -24,21 +24,6 @@ def wait(HOPPER: tl.constexpr) -> None:
     """Wait until all earlier kernels have finished, and their results can be read."""
     if HOPPER:
         gdc_wait()
-
-
-@triton.jit
-def prefetch(pointer: tl.tensor, size: tl.tensor, HOPPER: tl.constexpr) -> None:
-    """Start bringing `size` bytes into L2, if that is above 0. Both are multiples of 16."""
-    if HOPPER:
-        tl.inline_asm_elementwise(
-            "{ .reg .pred p; mov.u32 $0, %tid.x; setp.eq.u32 p, $0, 0; setp.gt.and.s32 p, $2, 0, p;"
-            " @p cp.async.bulk.prefetch.L2.global [$1], $2; }",
-            "=&r,l,r",
-            [pointer, tl.cast(size, tl.int32)],
-            tl.int32,
-            False,
-            1,
-        )
 
 
 @triton.jit
@@ -68,9 +53,13 @@ def load(pointer: tl.tensor, live: tl.tensor) -> tl.tensor:
     """A float of any type as float32, or 0 where not `live`."""
     WIDE: tl.constexpr = pointer.dtype.element_ty == tl.float32
     BITS: tl.constexpr = 32 if WIDE else 16
-    code: tl.constexpr = f"{{ .reg .pred p; setp.ne.b32 p, $2, 0; mov.b{BITS} $0, 0; @p ld.global.b{BITS} $0, [$1]; }}"
+    code: tl.constexpr = (
+        f"{{ .reg .pred p; setp.ne.b32 p, $2, 0; mov.b{BITS} $0, 0; @p ld.global.b{BITS} $0, [$1]; }}"
+    )
     operands = [pointer, live.to(tl.int32)]
-    bits = tl.inline_asm_elementwise(code, "=&r,l,r" if WIDE else "=&h,l,r", operands, tl.int32 if WIDE else tl.int16, False, 1)
+    bits = tl.inline_asm_elementwise(
+        code, "=&r,l,r" if WIDE else "=&h,l,r", operands, tl.int32 if WIDE else tl.int16, False, 1
+    )
     return bits.to(pointer.dtype.element_ty, bitcast=True).to(tl.float32)
 
 
@@ -151,7 +140,9 @@ def add_where_set(sums: tl.tuple, x: tl.tuple, word: tl.tensor, BYTE: tl.constex
     """
     code: tl.constexpr = _add_code(BYTE, 8 // len(x), len(sums))
     constraints: tl.constexpr = _add_constraints(len(sums), len(x) + 1)
-    return tl.inline_asm_elementwise(code, constraints, sums + x + (word,), (tl.float32,) * len(sums), True, 1)
+    return tl.inline_asm_elementwise(
+        code, constraints, sums + x + (word,), (tl.float32,) * len(sums), True, 1
+    )
 
 
 @triton.jit
@@ -184,16 +175,17 @@ def half_levels(word: tl.tensor, SHIFT: tl.constexpr, scale: tl.tensor, W: tl.co
     """
     UNIT: tl.constexpr = SHIFT - W.stride + 1  # the bit that is worth 1
     BASE: tl.constexpr = 25 - UNIT << 10
+    MASK: tl.constexpr = (1 << W.bits) - 1 << SHIFT
     levels: tl.constexpr = (
-        f"{{ .reg .b32 v, c; lop3.b32 v, $2, {((1 << W.bits) - 1 << SHIFT) * 0x10001}, {BASE * 0x10001}, 0xEA;"
+        f"{{ .reg .b32 v, c; lop3.b32 v, $2, {MASK * 0x10001}, {BASE * 0x10001}, 0xEA;"
         f" mov.b32 c, {(BASE + (W.zero << UNIT)) * 0x10001}; sub.f16x2 v, v, c;"
     )
     if scale is None:
-        code: tl.constexpr = levels + " mov.b32 {$0, $1}, v; }"
-        pair = tl.inline_asm_elementwise(code, "=h,=h,r", [word], (tl.float16,) * 2, True, 1)
+        plain: tl.constexpr = levels + " mov.b32 {$0, $1}, v; }"
+        pair = tl.inline_asm_elementwise(plain, "=h,=h,r", [word], (tl.float16,) * 2, True, 1)
     else:
-        code: tl.constexpr = levels + " mov.b32 c, {$3, $3}; mul.f16x2 v, v, c; mov.b32 {$0, $1}, v; }"
-        pair = tl.inline_asm_elementwise(code, "=h,=h,r,h", [word, scale], (tl.float16,) * 2, True, 1)
+        scaled: tl.constexpr = levels + " mov.b32 c, {$3, $3}; mul.f16x2 v, v, c; mov.b32 {$0, $1}, v; }"
+        pair = tl.inline_asm_elementwise(scaled, "=h,=h,r,h", [word, scale], (tl.float16,) * 2, True, 1)
     return pair
 
 

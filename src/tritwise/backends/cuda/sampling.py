@@ -91,7 +91,13 @@ def _gather(tokens: tl.tensor, chosen: tl.tensor, first: tl.tensor, count: tl.te
 
 @triton.jit
 def _kth_largest(
-    values: tl.tensor, tokens: tl.tensor, chosen: tl.tensor, count: tl.tensor, k: tl.tensor, low: tl.tensor, top: tl.tensor
+    values: tl.tensor,
+    tokens: tl.tensor,
+    chosen: tl.tensor,
+    count: tl.tensor,
+    k: tl.tensor,
+    low: tl.tensor,
+    top: tl.tensor,
 ) -> tl.tensor:
     """A bound of at least `low` that only the k largest reach, and their equals.
 
@@ -126,7 +132,9 @@ def _contest(
     winner = tl.zeros((GATHERED, BLOCK), tl.int32)
     for first in range(0, count, GATHERED):
         ids, values = _gather(tokens, chosen, first, count)
-        scaled = tl.where((values >= bounds[0]) & (values > bounds[1]), (values - top) / temperature, -INFINITY)
+        scaled = tl.where(
+            (values >= bounds[0]) & (values > bounds[1]), (values - top) / temperature, -INFINITY
+        )
         weight = tl.exp(scaled)
         score = tl.where(weight >= min_p, scaled + tl.load(noise + ids), -INFINITY)
         winner, best, mass = tl.where(score > best, ids, winner), tl.maximum(score, best), mass + weight
@@ -135,7 +143,12 @@ def _contest(
 
 @triton.jit
 def _draw(
-    tokens: tl.tensor, chosen: tl.tensor, tops: tl.tensor, top: tl.tensor, draw: tl.tensor, BLOCKS: tl.constexpr
+    tokens: tl.tensor,
+    chosen: tl.tensor,
+    tops: tl.tensor,
+    top: tl.tensor,
+    draw: tl.tensor,
+    BLOCKS: tl.constexpr,
 ) -> tl.tensor:
     temperature, k = _float(draw + message.TEMPERATURE), tl.load(draw + message.TOP_K).to(tl.int32)
     top_p, min_p = _float(draw + message.TOP_P), _float(draw + message.MIN_P)
@@ -201,11 +214,18 @@ def draw_kernel(
 
 
 def sample(
-    gpu: Gpu, logits: torch.Tensor, words: torch.Tensor, outputs: torch.Tensor, sampled: torch.Tensor, results: torch.Tensor
+    gpu: Gpu,
+    logits: torch.Tensor,
+    words: torch.Tensor,
+    outputs: torch.Tensor,
+    sampled: torch.Tensor,
+    results: torch.Tensor,
 ) -> None:
     rows, vocabulary = logits.shape
     programs = ceil_div(vocabulary, SURVEYED.value * BLOCK.value)
     blocks = programs * SURVEYED.value
     shared = logits, words, outputs, gpu.empty(rows, 2, blocks, BLOCK.value), gpu.empty(rows, 4, blocks)
     gpu.launch(survey_kernel, (programs, rows), *shared, vocabulary, blocks, num_warps=8)
-    gpu.launch(draw_kernel, (rows,), *shared, sampled, results, vocabulary, blocks, power_above(blocks), num_warps=16)
+    gpu.launch(
+        draw_kernel, (rows,), *shared, sampled, results, vocabulary, blocks, power_above(blocks), num_warps=16
+    )

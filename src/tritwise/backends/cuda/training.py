@@ -1,4 +1,4 @@
-"""What PyTorch's ops need of a GPU beyond the public kernels. The CPU has the same functions.
+"""What PyTorch's ops need of a GPU beyond the public kernels. `torch_ops.on_cpu` has the same functions.
 
 Weights are contiguous tensors [N, K]; scales are float32 [N, groups]. Nothing waits for the GPU, so a
 training step can be captured in a CUDA graph.

@@ -7,16 +7,13 @@ Padding  A row is filled to a whole chunk. Tiles may read on into the next row, 
          the last; what they find there is finite, and meets activations of 0.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import numpy as np
 import torch
-import triton
-import triton.language as tl
 
 from tritwise.backends.base import Packed
-from tritwise.backends.cuda import ptx
 from tritwise.backends.cuda.gpu import Gpu, ceil_div
 from tritwise.coded import CodedMatrix, Coding
 
@@ -61,6 +58,7 @@ class CudaPacked(Packed):
     layout: Layout
     arrays: Arrays
     fits_float16: bool  # scales are float16, and so is every weight's magnitude
+    identity: object = field(default_factory=object)  # stands for this matrix in keys, without keeping it
 
     @property
     def shape(self) -> tuple[int, int]:
@@ -81,7 +79,9 @@ def pack(gpu: Gpu, matrix: CodedMatrix) -> CudaPacked:
         values = values if layout.groups == coding.groups else values[:, owner]
         return torch.nn.functional.pad(gpu.upload(values).view(-1), (0, SLACK))
 
-    arrays = Arrays(codes, spread(matrix.scales), None if matrix.minimums is None else spread(matrix.minimums))
+    arrays = Arrays(
+        codes, spread(matrix.scales), None if matrix.minimums is None else spread(matrix.minimums)
+    )
     nbytes = sum(array.nbytes for array in arrays if array is not None)
     largest = float(arrays.scales.abs().max()) * 2**coding.bits  # also waits: kernels read weights early
     fits = coding.scale_dtype == np.float16 and not coding.has_minimums and largest <= FLOAT16_MAX
@@ -101,15 +101,6 @@ def unpack(packed: CudaPacked) -> CodedMatrix:
     minimums = None if arrays.minimums is None else gather(arrays.minimums)
     scales = gather(arrays.scales)
     return CodedMatrix(codes, scales, layout.columns, coding.bits, coding.zero, coding.group_size, minimums)
-
-
-@triton.jit
-def prefetch_rows(w: tl.tuple, first: tl.tensor, rows: tl.tensor, W: tl.constexpr, HOPPER: tl.constexpr) -> None:
-    """Start bringing rows into L2, if there are any. `first` is a multiple of 8."""
-    first = first.to(tl.int64)
-    scale_bytes: tl.constexpr = W.groups * w.scales.dtype.element_ty.primitive_bitwidth // 8
-    ptx.prefetch(w.codes + first * (W.chunks * 4), rows * (W.chunks * 16), HOPPER)
-    ptx.prefetch(w.scales + first * W.groups, rows * scale_bytes & -16, HOPPER)
 
 
 def _code_bytes(codes: torch.Tensor, layout: Layout) -> torch.Tensor:
