@@ -3,7 +3,7 @@
     python -m benchmarks.webgpu --published ternary_matmul.wgsl --out rows.jsonl
 
 Public calls are recorded once and replayed, as in a CUDA graph, so a time has the activation rounding and
-every dispatch in it, but not Python. Whole models: `python -m benchmarks.models --device webgpu`.
+every dispatch in it, but not Python. Whole models are in `webgpu_models.py`.
 """
 
 import argparse

@@ -32,6 +32,14 @@ class Adapter:
     def shares_host_memory(self) -> bool:
         return self.kind in ("IntegratedGPU", "CPU")
 
+    @property
+    def guards_buffers(self) -> bool:
+        """Whether the driver keeps shaders inside their buffers, as Vulkan's robust access does.
+
+        Then wgpu's own checks would only clamp indices of workgroup memory, which no input can stretch.
+        """
+        return self.api == "Vulkan" and self.kind == "DiscreteGPU"
+
     def __str__(self) -> str:
         return f"{self.name} ({KINDS[self.kind]}, {self.api})"
 

@@ -13,7 +13,6 @@ from wgpu.backends.wgpu_native import _api
 from wgpu.backends.wgpu_native._ffi import ffi, lib
 
 checked: Any = _api.libf  # the same functions as `lib`, raising wgpu.GPUError
-CHECKS = 1  # WGPUShaderRuntimeChecks_BoundsChecks, and no others
 
 
 class Dispatch(NamedTuple):
@@ -23,15 +22,16 @@ class Dispatch(NamedTuple):
     height: int
 
 
-def shader_module(device: Any, label: str, code: str) -> Any:
-    """A module with bounds checks but no loop guards."""
+def shader_module(device: Any, label: str, code: str, bounds_checks: bool) -> Any:
+    """A module without loop guards."""
     source = _api.new_struct_p("WGPUShaderSourceWGSL *", code=_api.to_c_string_view(code))
     source.chain.sType = lib.WGPUSType_ShaderSourceWGSL
     chain = ffi.cast("WGPUChainedStruct *", source)
     descriptor = _api.new_struct_p(
         "WGPUShaderModuleDescriptor *", nextInChain=chain, label=_api.to_c_string_view(label)
     )
-    handle = checked.wgpuDeviceCreateShaderModuleTrusted(device._internal, descriptor, CHECKS)
+    checks = 1 if bounds_checks else 0  # WGPUShaderRuntimeChecks
+    handle = checked.wgpuDeviceCreateShaderModuleTrusted(device._internal, descriptor, checks)
     return _api.GPUShaderModule(label, handle, device)
 
 

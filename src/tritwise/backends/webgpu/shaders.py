@@ -151,7 +151,8 @@ class Shaders:
     def _compile(self, template: str, **constants: Any) -> tuple[Any, Any]:
         device = self.gpu.device
         group_layout, layout = self._layout(tuple(n in constants["written"] for n in constants["bindings"]))
-        module = native.shader_module(device, template, self.source(template, **constants))
+        code = self.source(template, **constants)
+        module = native.shader_module(device, template, code, not self.gpu.adapter.guards_buffers)
         return device.create_compute_pipeline(layout=layout, compute={"module": module}), group_layout
 
     def _lay_out(self, writable: tuple[bool, ...]) -> tuple[Any, Any]:
