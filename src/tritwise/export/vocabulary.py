@@ -85,8 +85,8 @@ def _tokens(tokenizer: Tokenizer, rows: int) -> tuple[list[str], np.ndarray]:
 
 
 def _special_ids(tokenizer: Tokenizer, tokens: list[str]) -> dict[str, int]:
-    ids = {NAMED[name]: tokenizer.inner.token_to_id(text) for name, text in tokenizer.named.items()}
-    ids = {name: token for name, token in ids.items() if token is not None}
+    found = {NAMED[name]: tokenizer.inner.token_to_id(text) for name, text in tokenizer.named.items()}
+    ids = {name: token for name, token in found.items() if token is not None}
     stops = sorted(token for token in tokenizer.stops - {ids.get("eos")} if 0 <= token < len(tokens))
     free = [name for name in ("eos", "eot", "eom") if name not in ids]
     needed = [token for token in stops if tokens[token] not in TURN_ENDS]  # readers know those by their text

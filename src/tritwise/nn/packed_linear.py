@@ -119,7 +119,7 @@ class PackedLinear(nn.Linear):
         destination.update({prefix + name: tensor for name, tensor in saved.items()})
         super()._save_to_state_dict(destination, prefix, keep_vars)
 
-    def _load_from_state_dict(  # type: ignore[override]
+    def _load_from_state_dict(
         self,
         state_dict: dict,
         prefix: str,

@@ -30,7 +30,7 @@ class WeightView(Tensor):
         view.matrix = matrix
         return view
 
-    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
+    __torch_function__ = torch._C._disabled_torch_function_impl
     data = property(lambda self: self, refuse_change)  # type: ignore[assignment]
     __setitem__ = refuse_change
 
@@ -38,7 +38,9 @@ class WeightView(Tensor):
         return helpers(self.device.type).dequantize(self.matrix.backend, self.matrix.packed, self.dtype)
 
     @classmethod
-    def __torch_dispatch__(cls, func: Any, types: Any, args: tuple = (), kwargs: Any = None) -> Any:
+    def __torch_dispatch__(  # type: ignore[override]
+        cls, func: Any, types: Any, args: tuple = (), kwargs: Any = None
+    ) -> Any:
         if func in ALIASES:
             return cls(args[0].matrix, args[0].device, args[0].dtype)
         formals = func._schema.arguments
@@ -49,5 +51,5 @@ class WeightView(Tensor):
         args, kwargs = tree_map_only(cls, cls.floats, (args, kwargs or {}))
         return func(*args, **kwargs)
 
-    def __repr__(self, **_: Any) -> str:
+    def __repr__(self, *, tensor_contents: Any = None) -> str:
         return f"WeightView({self.matrix!r}, dtype={self.dtype})"

@@ -26,9 +26,9 @@ def define(kernel: Callable, fake: Callable, save: Callable | None = None, backw
 
 
 def helpers(kind: str) -> ModuleType:
-    """The module `training` of the back end for a type of device."""
+    """The module with what the ops need of a type of device."""
     if kind == "cpu":  # import statements, since torch.compile can follow those
-        from tritwise.backends.cpu import training as on_cpu
+        from tritwise.torch_ops import on_cpu
 
         return on_cpu
     if kind == "cuda":

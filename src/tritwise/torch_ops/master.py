@@ -47,7 +47,8 @@ def quantize(weight: Tensor, recipe: Recipe) -> tuple[Backend, Packed, Tensor]:
     """The weights' device, their packed form, and its scales. Gradients must be off."""
     check_recipe(weight.shape, recipe)
     backend, _ = locate(weight, "weight")
-    return backend, *helpers(weight.device.type).quantize(backend, weight.contiguous(), recipe)
+    packed, scales = helpers(weight.device.type).quantize(backend, weight.contiguous(), recipe)
+    return backend, packed, scales
 
 
 def _bit_linear(
@@ -91,7 +92,9 @@ def _bit_linear_backward(
     working, grads = device.working_type(grad.dtype), []
     operands = rows.contiguous() if for_weight and per_token else None, weight.contiguous() if for_x else None
     recipe = Recipe(bits, group, False)
-    rounded, floats = device.round_operands(get_backend(x.device), *operands, scales, recipe, working)
+    rounded, floats = device.round_operands(
+        get_backend(x.device), *operands, scales.contiguous(), recipe, working
+    )
     grad = as_type(as_rows(grad), working)
     if for_x:
         grads.append(x.new_empty(x.shape))
@@ -142,7 +145,7 @@ class _Direct(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None, settings: tuple) -> Tensor:
-        inputs = x, weight, bias, *settings
+        inputs: Any = x, weight, bias, *settings
         _save(ctx, inputs, output := _bit_linear(*inputs))
         return output[0]
 

@@ -1,29 +1,23 @@
-"""What PyTorch's ops need of the CPU beyond the public kernels. CUDA has the same functions.
+"""Master weights rounded by a `Recipe`.
 
-Weights are contiguous tensors [N, K]; scales are float32 [N, groups]. A kernel's unit is a row.
+Weights are contiguous [N, K], in any float type; scales are float32 [N, groups]. A kernel's unit is a row.
 """
 
-from collections.abc import Sequence
 from functools import lru_cache
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
-import torch
 from numba import float32, int32, uint16
-from torch import Tensor
 
-from tritwise.arrays import beside, result, to_host
-from tritwise.backends.cpu import panels
 from tritwise.backends.cpu.compiler import Kernel, compiled
 from tritwise.backends.cpu.job import Job, operand
-from tritwise.backends.cpu.memory import ALIGNMENT, Buffer, address_of
+from tritwise.backends.cpu.memory import address_of
 from tritwise.backends.cpu.simd.floats import F32, KINDS, WIDTH, load_floats, magnitude_bits, store_floats
 from tritwise.backends.cpu.simd.language import get, inline, put, read
 from tritwise.backends.cpu.simd.vector import Vec, convert, lane_numbers, sum_of, view, where_less, zeros
 from tritwise.backends.recipe import SMALLEST_SCALE, WHOLE, Recipe
-from tritwise.coded import CodedMatrix, Coding
+from tritwise.coded import CodedMatrix
 from tritwise.machine import get_threads
-from tritwise.plan import Rule
 
 RUN = 64 * WIDTH  # magnitudes that are summed in float32, before the sum goes on in float64
 
@@ -119,9 +113,7 @@ def _run(kernel: int, weights: np.ndarray, scales: np.ndarray, target: np.ndarra
     _job(kernel, rows, get_threads(), *form).run(address_of(weights), address_of(scales), address_of(target))
 
 
-def quantize(backend: Any, weight: Tensor, recipe: Recipe) -> tuple[panels.Panels, Tensor]:
-    """Master weights as a packed matrix, and its scales."""
-    weights = to_host(weight)
+def quantize(weights: np.ndarray, recipe: Recipe) -> CodedMatrix:
     coding = recipe.coding(weights.shape)
     scales = np.empty((len(weights), coding.groups), np.float32)
     _run(compiled(mean_magnitudes), weights, scales, scales)
@@ -129,60 +121,15 @@ def quantize(backend: Any, weight: Tensor, recipe: Recipe) -> tuple[panels.Panel
         if recipe.group == WHOLE:
             scales[:] = scales.mean(dtype=np.float64)
         np.maximum(scales, SMALLEST_SCALE, out=scales)
-    if recipe.half:
-        scales = torch.from_numpy(scales).half().float().numpy()
+        if recipe.half:
+            scales[:] = scales.astype(np.float16)
     codes = np.empty((len(weights), -(-weights.shape[1] // WIDTH) * 2 * recipe.bits), np.uint8)
     _run(compiled(master_codes, recipe.bits), weights, scales, codes)
-    matrix = CodedMatrix(
+    return CodedMatrix(
         codes[:, : coding.row_bytes], scales, weights.shape[1], recipe.bits, 1, coding.group_size
     )
-    return backend.pack(matrix), torch.from_numpy(scales)
 
 
-def round_operands(
-    backend: Any, x: Tensor | None, weight: Tensor | None, scales: Tensor, recipe: Recipe, dtype: torch.dtype
-) -> tuple[Any, Any]:
-    """The floats that "int8_per_token" makes of contiguous rows, and `quantize` of weights; None of None."""
-    rounded_x = rounded_weight = None
-    if x is not None:
-        values = x.abs().float()
-        scale = torch.div(127.0, values.amax(1, keepdim=True).clamp_(min=1e-5))
-        rounded_x = torch.mul(x, scale, out=values).round_().div_(scale).to(dtype)
-    if weight is not None:
-        rounded_weight = torch.empty_like(weight, dtype=dtype)
-        _run(compiled(master_floats, recipe.bits), to_host(weight), to_host(scales), to_host(rounded_weight))
-    return rounded_x, rounded_weight
-
-
-def product(
-    backend: Any, x: Tensor, w: panels.Panels, bias: Tensor | None, rule: Rule, dtype: torch.dtype
-) -> Tensor:
-    """x [M, K] @ w.T + bias, as `dtype`."""
-    rows = beside(backend, x if x.dtype is dtype else x.float(), "x")
-    y = backend.empty((len(rows), w.coding.shape[0]), rows.dtype)
-    backend.packed_linear(rows, w, None if bias is None else beside(backend, bias, "bias"), rule, y)
-    return result(y, x, None).to(dtype)
-
-
-def dequantize(backend: Any, w: panels.Panels, dtype: torch.dtype) -> Tensor:
-    return torch.from_numpy(backend.unpack(w).dequantize()).to(dtype)
-
-
-def working_type(dtype: torch.dtype) -> torch.dtype:
-    """For the products of a backward pass. Without AVX-512, PyTorch's 16-bit ones are many times slower."""
-    fast = dtype is torch.bfloat16 and torch.backends.cpu.get_cpu_capability() == "AVX512"
-    return dtype if fast else torch.float32
-
-
-def flatten(w: panels.Panels) -> tuple[list[Tensor], bool, bool]:
-    """The memory of a matrix, whether its scales are float16, and a flag for `unflatten`."""
-    memory = torch.from_numpy(w.buffer.array) if w.tensor is None else w.tensor
-    return [memory], w.layout.scale_bytes == 2 * panels.PANEL, w.layout.signs
-
-
-def unflatten(buffers: Sequence[Tensor], coding: Coding, signs: bool) -> panels.Panels:
-    layout, memory = panels.layout_of(coding), buffers[0].numpy()
-    if layout.signs != signs:
-        layout = panels.layout_of(coding, True)
-    assert memory.shape == (layout.panels * layout.panel_bytes,) and address_of(memory) % ALIGNMENT == 0
-    return panels.Panels(coding, len(memory), layout, Buffer(len(memory), within=memory))
+def round_weights(weights: np.ndarray, scales: np.ndarray, bits: int, out: np.ndarray) -> None:
+    """The floats that `quantize` stands for, given its scales."""
+    _run(compiled(master_floats, bits), weights, scales, out)
