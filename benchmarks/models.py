@@ -97,7 +97,7 @@ class Peer:
         self.args, self.ik, self.gpu = args, "--run-time-repack" in usage, args.device != "cpu"
         self.name = " ".join(["ik_llama.cpp" if self.ik else "llama.cpp", *settings])
         self.where = ["-t", args.threads, "-ngl", 99 if self.gpu else 0]
-        tried = ["-rtr", "0,1"] if self.ik and not self.gpu else ["-fa", "0,1"]
+        tried = ["-rtr", "1", "-fa", "0,1"] if self.ik and not self.gpu else ["-fa", "0,1"]
         self.settings = settings or tried
 
     def file(self, model: str) -> Path:

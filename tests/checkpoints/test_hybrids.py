@@ -21,6 +21,7 @@ from tritwise.models.decoder import record
 from tritwise.models.synthetic import SHAPES
 
 SIGNS = "language_model.lm_head.signs"
+OUTPUTS = ["blk.0.ssm_out.weight", "blk.2.ssm_out.weight"]
 
 
 @pytest.fixture(scope="module")
@@ -79,11 +80,11 @@ def test_keys_are_refused_by_name(model, tmp_path, key, value):
         ({"prism.hadamard.sign_values": [0] * 1152}, {}, "1 or -1"),
         ({"prism.hadamard.weight_names": ["blk.0.attn_norm.weight"]}, {}, "does not fit"),
         ({"prism.hadamard.weight_names": ["output.weight"]}, {}, "gdn_v_grouped"),
-        ({"prism.hadamard.weight_names": ["blk.0.ffn_up.weight"], "prism.hadamard.gdn_v_grouped": False}, {}, "alike"),
+        ({"prism.hadamard.weight_names": ["blk.0.ffn_up.weight", *OUTPUTS]}, {}, "alike"),
         ({}, {"blk.0.ssm_a": np.ones(6, np.float32)}, "ssm_a"),
         ({}, {"blk.0.ssm_dt.bias": np.ones(5, np.float32)}, "shape"),
     ],
-)  # fmt: skip
+)
 def test_what_does_not_fit_together_is_refused(model, tmp_path, keys, tensors, word):
     path = write_hybrid_gguf(model, tmp_path / "m.gguf", block=128, keys=keys, tensors=tensors)
     with pytest.raises(ModelError, match=word):

@@ -127,6 +127,9 @@ def _recur(dims: int, count: int, q: int, k: int, v: int, rates: int, before: in
         for i in range(dims):
             row = fma(change, get(float32, k + 4 * i), load(float32, before + i * row_bytes, STRIP) * kept)
             store(after + i * row_bytes, row)
+            if count == 1:  # decoding waits for memory, so fetch the next strip meanwhile
+                for line in range(0, row_bytes, 64):
+                    prefetch(before + (dims + i) * row_bytes + line)
             result = fma(row, get(float32, q + 4 * i), result)
             recalled = fma(row, get(float32, following + 4 * i), recalled)
         store(v, result)

@@ -115,11 +115,12 @@ def dense_product(tile: DenseTile) -> Kernel:
         a = read(DenseProduct, arguments)
         for start in range(first * BAND, end * BAND, BAND):
             count = min(BAND, a.outputs - start)
-            # Tile i takes rows i, i + spacing, ...; a ragged band goes one row at a time.
-            spacing = BAND // tile.rows if count == BAND else 0
+            # Tile i takes rows i, i + spacing, ...; what a ragged band leaves over goes one row at a time.
+            tiles, left_over = divmod(count, tile.rows)
             for row in range(0, a.rows, tile.tokens):
                 x = a.x + 4 * row * a.padded
-                for i in range(spacing if spacing else count):
+                for turn in range(tiles + left_over):
+                    i, spacing = (turn, tiles) if turn < tiles else (count - 1 - (turn - tiles), 0)
                     w = a.w + (start + i) * a.w_row_stride
                     _tile_sums(tile, a, w, spacing * a.w_row_stride, x, scratch)
                     for token in range(tile.tokens):
