@@ -14,7 +14,9 @@ PREVIOUS = -1  # as a token: the one last sampled for this slot, which the host 
 EMPTY = -1  # as a recurrent state: all zeros, which is how a sequence starts
 
 
-@dataclass(frozen=True)
+@dataclass(
+    slots=True
+)  # not frozen, nor is `Segment`: making them for each token would cost the host 15% more
 class Sampling:
     """How one row's token is drawn; `backends/reference/sampling.py` is the definition.
 
@@ -31,7 +33,7 @@ class Sampling:
     allowed: np.ndarray | None = None  # never empty
 
 
-@dataclass(frozen=True)
+@dataclass(slots=True)
 class Segment:
     """Consecutive tokens of one sequence. A step has at most one segment per slot.
 
