@@ -14,15 +14,17 @@ import random
 import shlex
 import socket
 import subprocess
+import sys
 import tempfile
 import time
 import urllib.request
 from collections import Counter
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, suppress
+from functools import cached_property
+from itertools import cycle
 from pathlib import Path
 from statistics import median
-from typing import NamedTuple
 
 import aiohttp
 import psutil
@@ -35,35 +37,42 @@ from benchmarks.soak import soak
 
 PROMPT, TOKENS = 256, 128
 SAMPLING = {"temperature": 0.5, "top_k": 20, "top_p": 0.85, "min_p": 0.0, "seed": 0, "ignore_eos": True}
+GPU_WARM_UPS = 2  # rounds, in which kernels are compiled and graphs captured
 PATIENCE = 600  # seconds for a server to start, and for a reply
 
-rng = random.Random(0)
+rng, openings = random.Random(0), cycle(range(500))
 
 
-class Server(NamedTuple):
-    url: str
-    pid: int
+class Server:
+    """It starts at once and is waited for when first needed, so that several load side by side."""
 
+    def __init__(self, command: list) -> None:
+        with socket.create_server(("127.0.0.1", 0)) as probe:
+            self.port = probe.getsockname()[1]
+        self.log = tempfile.TemporaryFile()  # noqa: SIM115
+        words = [*map(str, command), "--host", "127.0.0.1", "--port", str(self.port)]
+        self.process = subprocess.Popen(words, stdout=self.log, stderr=self.log)
 
-@contextmanager
-def running(command: list) -> Iterator[Server]:
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        port = probe.getsockname()[1]
-    url, words = f"http://127.0.0.1:{port}", [*map(str, command), "--host", "127.0.0.1", "--port", str(port)]
-    direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
-    with tempfile.TemporaryFile() as log, subprocess.Popen(words, stdout=log, stderr=log) as process:
-        try:
-            deadline = time.monotonic() + PATIENCE
-            while process.poll() is None and time.monotonic() < deadline:
-                with suppress(OSError), direct.open(f"{url}/health", timeout=PATIENCE):
-                    break
-                time.sleep(0.05)
-            else:
-                log.seek(0)
-                raise SystemExit(f"{words[0]} did not start:\n{log.read()[-2000:].decode(errors='replace')}")
-            yield Server(url, process.pid)
-        finally:
-            process.kill()
+    @cached_property
+    def url(self) -> str:
+        url, deadline = f"http://127.0.0.1:{self.port}", time.monotonic() + PATIENCE
+        direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+        while self.process.poll() is None and time.monotonic() < deadline:
+            with suppress(OSError), direct.open(f"{url}/health", timeout=PATIENCE):
+                return url
+            time.sleep(0.05)
+        raise SystemExit(f"{self.process.args[0]} did not start.")
+
+    def __enter__(self) -> "Server":
+        return self
+
+    def __exit__(self, failure: type | None, *_: object) -> None:
+        self.process.kill()
+        self.process.wait()
+        with self.log:
+            if failure:
+                self.log.seek(0)
+                print(self.process.args, self.log.read()[-1500:].decode(errors="replace"), file=sys.stderr)
 
 
 def ours(file: Path, slots: int, args: argparse.Namespace) -> list:
@@ -81,7 +90,8 @@ def peer(command: str, model: str, args: argparse.Namespace) -> list:
 
 
 def fresh_prompt(length: int = PROMPT) -> list[int]:
-    return [rng.randrange(256, 500) for _ in range(length)]
+    """Its first token is new too, so that no part of it is in a cache."""
+    return [next(openings), *(rng.randrange(256, 500) for _ in range(length - 1))]
 
 
 async def complete(session: aiohttp.ClientSession, prompt: list[int], tokens: int) -> tuple[float, str]:
@@ -99,13 +109,13 @@ async def complete(session: aiohttp.ClientSession, prompt: list[int], tokens: in
     return first, "".join(choice["text"] for chunk in chunks for choice in chunk["choices"])
 
 
-async def load(server: Server, prompts: list[list[list[int]]], tokens: int = TOKENS) -> dict:
+async def load(url: str, prompts: list[list[list[int]]], tokens: int = TOKENS) -> dict:
     """One client for each list of prompts, which it sends one after another."""
 
     async def client(own: list[list[int]]) -> list[tuple[float, str]]:
         return [await complete(session, prompt, tokens) for prompt in own]
 
-    async with aiohttp.ClientSession(server.url, timeout=aiohttp.ClientTimeout(PATIENCE)) as session:
+    async with aiohttp.ClientSession(url, timeout=aiohttp.ClientTimeout(PATIENCE)) as session:
         started = time.perf_counter()
         replies = [reply for own in await asyncio.gather(*map(client, prompts)) for reply in own]
         seconds = time.perf_counter() - started
@@ -124,28 +134,22 @@ def summary(samples: dict[str, list[dict]]) -> dict:
     return row
 
 
-def many(server: Server, model: str, args: argparse.Namespace) -> dict:
-    def run(target: Server, length: int = PROMPT, tokens: int = TOKENS, each: int = args.requests) -> dict:
+def many(servers: dict[str, Server], args: argparse.Namespace) -> dict:
+    def run(server: Server, length: int = PROMPT, tokens: int = TOKENS, each: int = args.requests) -> dict:
         prompts = [[fresh_prompt(length) for _ in range(each)] for _ in range(args.clients)]
-        return asyncio.run(load(target, prompts, tokens))
+        return asyncio.run(load(server.url, prompts, tokens))
 
-    with ExitStack() as stack:
-        servers = {"tritwise": server}
-        for command in args.peer:
-            name = " ".join(["llama-server", *shlex.split(command)[1:]])
-            servers[name] = stack.enter_context(running(peer(command, model, args)))
-        for each in servers.values():  # a GPU has kernels to compile and graphs to capture
-            run(each, 4, 2, 1) if args.device == "cpu" else run(each)
-        samples = {name: [] for name in servers}
-        for _ in range(args.rounds):
-            for name, each in servers.items():
-                samples[name].append(run(each))
+    for server in servers.values():
+        for _ in range(1 if args.device == "cpu" else GPU_WARM_UPS):
+            run(server, 16, 2, 1) if args.device == "cpu" else run(server)
+    samples = {name: [] for name in servers}
+    for _ in range(args.rounds):
+        for name, server in servers.items():
+            samples[name].append(run(server))
     return {"clients": args.clients, "requests_each": args.requests, **summary(samples)}
 
 
-def one(server: Server, file: Path, args: argparse.Namespace) -> dict:
-    model = tw.load(file, args.device)
-
+def one(server: Server, model: "tw.Model", args: argparse.Namespace) -> dict:
     def in_process(prompt: list[int], tokens: int) -> dict:
         started = time.perf_counter()
         with model.stream(prompt, tokens, **SAMPLING) as stream:
@@ -156,14 +160,29 @@ def one(server: Server, file: Path, args: argparse.Namespace) -> dict:
         return {"tokens_per_s": tokens / seconds, "first_token_s": first, "texts": (text,)}
 
     samples = {"tritwise": [], "in process": []}
-    warm_up = (4, 2) if args.device == "cpu" else (PROMPT, TOKENS)
+    warm_up = (PROMPT, 2 if args.device == "cpu" else TOKENS)
     for length, tokens in [warm_up] + [(PROMPT, TOKENS)] * args.single_rounds:
         prompt = fresh_prompt(length)
-        samples["tritwise"].append(served := asyncio.run(load(server, [[prompt]], tokens)))
-        samples["in process"].append(direct := in_process(prompt, tokens))
-        if served["texts"] != direct["texts"]:
-            raise SystemExit("The server's text differs from that of model.stream.")
-    return {"clients": 1, **summary({name: runs[1:] for name, runs in samples.items()})}
+        samples["tritwise"].append(asyncio.run(load(server.url, [[prompt]], tokens)))
+        samples["in process"].append(in_process(prompt, tokens))
+    same = all(served["texts"] == direct["texts"] for served, direct in zip(*samples.values(), strict=True))
+    return {"clients": 1, "same_text": same, **summary({name: runs[1:] for name, runs in samples.items()})}
+
+
+def compared(name: str, args: argparse.Namespace) -> Iterator[tuple[str, dict]]:
+    file = model_file(args.folder, *MODELS[name][:2], rotated=True)
+    with ExitStack() as stack:
+        servers = {"tritwise": stack.enter_context(Server(ours(file, args.clients, args)))}
+        for command in args.peer if "many" in args.tests else ():
+            label = " ".join(["llama-server", *shlex.split(command)[1:]])
+            servers[label] = stack.enter_context(Server(peer(command, name, args)))
+        model = tw.load(file, args.device) if "one" in args.tests else None
+        for server in servers.values():  # nothing is timed while one is still loading
+            assert server.url
+        if model:
+            yield "one", one(servers["tritwise"], model, args)
+        if "many" in args.tests:
+            yield "many", many(servers, args)
 
 
 def soaked(args: argparse.Namespace) -> dict:
@@ -171,11 +190,11 @@ def soaked(args: argparse.Namespace) -> dict:
     template = args.folder / "plain.jinja"
     command = [*ours(model_file(args.folder, "tiny", "q1_0"), 8, args), "--chat-template", template]
     template.write_text("{% for m in messages %}{{ m.role }}: {{ m.content }}\n{% endfor %}assistant:")
-    with running(command) as server:
+    with Server(command) as server:
         outcomes, megabytes = Counter(), []
         for part in range(10):
             outcomes += asyncio.run(soak(server.url, args.soak // 10, seed=part))
-            megabytes.append(round(psutil.Process(server.pid).memory_info().rss / 1e6, 1))
+            megabytes.append(round(psutil.Process(server.process.pid).memory_info().rss / 1e6, 1))
     return {"outcomes": dict(outcomes), "resident_mb": megabytes}
 
 
@@ -205,14 +224,12 @@ def main() -> None:
             report.save(args.out)
 
     for model in args.models if {"many", "one"} & set(args.tests) else ():
-        file = model_file(args.folder, *MODELS[model][:2], rotated=True)
-        with running(ours(file, args.clients, args)) as server:
-            if "many" in args.tests:
-                record(model, "many", many(server, model, args))
-            if "one" in args.tests:
-                record(model, "one", one(server, file, args))
+        for test, figures in compared(model, args):
+            record(model, test, figures)
     if "soak" in args.tests:
         record("tiny", "soak", soaked(args))
+    if not all(row.get("same_text", True) for row in report.rows):
+        raise SystemExit("The server's text differs from that of model.stream.")
 
 
 if __name__ == "__main__":
