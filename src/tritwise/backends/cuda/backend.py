@@ -7,7 +7,6 @@ import numpy as np
 import torch
 import triton
 
-from tritwise.arrays import to_host
 from tritwise.backends.base import Backend, Program
 from tritwise.backends.cuda import weights
 from tritwise.backends.cuda.dense import dense_product
@@ -47,7 +46,7 @@ class CudaBackend(Backend):
             return self.gpu.upload(array)
 
     def download(self, array: Tensor) -> np.ndarray:
-        return to_host(array)
+        return self.gpu.download(array)
 
     def empty(self, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
         return torch.empty(shape, dtype=dtype, device=self.gpu.device)

@@ -77,6 +77,11 @@ class Gpu:
             return self.upload(array.view(np.int16)).view(torch.bfloat16)
         return torch.from_numpy(array).to(self.device, copy=True)
 
+    def download(self, tensor: torch.Tensor) -> np.ndarray:
+        if tensor.dtype is torch.bfloat16:
+            return self.download(tensor.view(torch.int16)).view(bfloat16)
+        return tensor.numpy(force=True)
+
     @contextmanager
     def room_for(self, what: str) -> Iterator[None]:
         try:
