@@ -1,14 +1,18 @@
 """Training and generation in PyTorch, against transformers' BitNet layers, eager and compiled.
 
-python -m benchmarks.training layers --device cuda --out benchmarks/results/training-cuda.jsonl
-python -m benchmarks.training generate --layers 30 --out benchmarks/results/generate-cpu.jsonl
+python -m benchmarks.training layers --device cuda --out benchmarks/results/cuda_training.jsonl
+python -m benchmarks.training generate --layers 30 --out benchmarks/results/cpu_generate.jsonl
 """
 
 import argparse
 import copy
+import multiprocessing
+import os
 import time
 from collections import defaultdict
+from concurrent.futures import ProcessPoolExecutor, wait
 from functools import partial
+from pathlib import Path
 
 import torch
 import transformers
@@ -21,6 +25,7 @@ from tritwise.nn import BitLinear, pack_model
 WIDTH, FFN_WIDTH, LAYERS, VOCABULARY = 2560, 6912, 30, 128256  # of BitNet b1.58 2B4T
 PROMPT_TOKENS = 16
 GPU_DEPTH = 10  # layers in a step
+STEPS = {}  # the rivals of a worker process
 
 
 def step(layers, inputs, grad, autocast):
@@ -55,8 +60,9 @@ def rival_steps(device, tokens, precision, n, k):
     autocast, depth = precision == "autocast", GPU_DEPTH if device == "cuda" else 1
     dtype = torch.bfloat16 if autocast else getattr(torch, precision)
     ours = [BitLinear(k, n, device=device, dtype=torch.float32 if autocast else dtype) for _ in range(depth)]
-    peers = [bitnet.AutoBitLinear(k, n, False, "meta", online_quant=True) for _ in ours]
-    plain = [nn.Linear(k, n, False, "meta") for _ in ours]
+    with torch.device("meta"):
+        peers = [bitnet.AutoBitLinear(k, n, False, online_quant=True) for _ in ours]
+        plain = [nn.Linear(k, n, False) for _ in ours]
     for layer, *others in zip(ours, peers, plain, strict=True):
         others[0].weight = others[1].weight = layer.weight
     stacks = {
@@ -82,20 +88,50 @@ def rival_steps(device, tokens, precision, n, k):
     return steps | ({"nn.Linear": partial(step, plain, inputs, grad, autocast)} if device == "cuda" else {})
 
 
-def time_layer(report, device, tokens, precision, shape, rounds):
-    torch.compiler.reset()  # each shape gets code of its own
-    steps = rival_steps(device, tokens, precision, *shape)
-    labels = {"work": "forward and backward", "precision": precision, "tokens": tokens, "shape": shape}
-    if device == "cpu":
-        report.time(labels, steps, 1, rounds)
-        return
-    eager = {name: waiting(call) for name, call in steps.items()}
-    for call in eager.values():
+def prepare_case(device, *case):
+    """In the case's own process, so that all compile at once, and each shape gets code of its own."""
+    torch.manual_seed(0)
+    STEPS.update(rival_steps(device, *case))
+    for call in STEPS.values():
         call()
-    peaks = {name: peak_megabytes(call) for name, call in steps.items()}
+    if device == "cuda":
+        torch.cuda.empty_cache()
+
+
+def time_case(device, labels, rounds):
+    report = Report(device)
+    if device == "cpu":
+        return [report.time(labels, STEPS, 1, rounds)]
+    eager = {name: waiting(call) for name, call in STEPS.items()}
+    peaks = {name: peak_megabytes(call) for name, call in eager.items()}
     report.time(labels | {"megabytes": peaks}, eager, GPU_DEPTH, rounds)
-    graphs = {name: waiting(graph_of(call)) for name, call in steps.items()}
+    try:
+        graphs = {name: waiting(graph_of(call)) for name, call in STEPS.items()}
+    except RuntimeError as error:
+        print(f"No CUDA graph for {labels}: {error}")
+        return report.rows
     report.time(labels | {"work": "the same in a CUDA graph"}, graphs, GPU_DEPTH, rounds)
+    del graphs
+    torch.cuda.empty_cache()
+    return report.rows
+
+
+def time_layers(report, device, tokens, precisions, rounds, signal):
+    """Prepare the cases side by side, then time them one by one."""
+    os.environ.setdefault("TORCHINDUCTOR_COMPILE_THREADS", "1")
+    cases = [(tokens, precision, *shape) for precision in precisions for shape in SHAPES["bitnet-2b4t"]]
+    workers = [ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) for _ in cases]
+    ready = [each.submit(prepare_case, device, *case) for each, case in zip(workers, cases, strict=True)]
+    wait(ready)
+    print("Compiled and checked.", flush=True)
+    while signal and not signal.exists():
+        time.sleep(0.05)
+    for worker, prepared, (_, precision, *shape) in zip(workers, ready, cases, strict=True):
+        labels = {"work": "forward and backward", "precision": precision, "tokens": tokens, "shape": shape}
+        if not prepared.exception():
+            report.rows += worker.submit(time_case, device, labels, rounds).result()
+    for prepared in ready:
+        prepared.result()  # a failure is raised after the other cases have printed their rows
 
 
 def summarize(rows):
@@ -177,6 +213,9 @@ def main():
     parser.add_argument("--linear-class", default="autobitlinear", choices=["autobitlinear", "bitlinear"])
     parser.add_argument("--no-compile", action="store_true", help="leave out the compiled peer of generate")
     parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument(
+        "--wait-for", type=Path, help="compile the layers now, and time once this file exists"
+    )
     parser.add_argument("--out")
     options = parser.parse_args()
     torch.manual_seed(0)
@@ -185,10 +224,9 @@ def main():
         settings = options.layers, options.linear_class, options.tokens or 32, options.rounds
         time_generation(report, *settings, not options.no_compile)
     else:
-        for precision in options.precisions or (["bfloat16", "autocast"] if gpu else ["float32"]):
-            tokens = options.tokens or (4096 if gpu else 512)
-            for shape in SHAPES["bitnet-2b4t"]:
-                time_layer(report, options.device, tokens, precision, shape, options.rounds)
+        precisions = options.precisions or (["bfloat16", "autocast"] if gpu else ["float32"])
+        tokens = options.tokens or (4096 if gpu else 512)
+        time_layers(report, options.device, tokens, precisions, options.rounds, options.wait_for)
         summarize(report.rows)
     if options.out:
         report.save(options.out)

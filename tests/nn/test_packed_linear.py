@@ -2,7 +2,6 @@ import copy
 import io
 
 import numpy as np
-import peft
 import pytest
 import safetensors.torch
 import torch
@@ -174,6 +173,7 @@ def test_use_bitlinear_keeps_parameters_and_follows_transformers():
 
 @pytest.mark.parametrize("dora", [False, True])
 def test_lora_trains_on_top_as_it_does_on_floats(tmp_path, dora):
+    peft = pytest.importorskip("peft")
     base, ids, losses = random_model("llama", "ternary"), torch.tensor([IDS]), []
     for model in copy.deepcopy(base), pack_model(base):
         torch.manual_seed(0)
