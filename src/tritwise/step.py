@@ -14,9 +14,7 @@ PREVIOUS = -1  # as a token: the one last sampled for this slot, which the host 
 EMPTY = -1  # as a recurrent state: all zeros, which is how a sequence starts
 
 
-@dataclass(
-    slots=True
-)  # not frozen, nor is `Segment`: making them for each token would cost the host 15% more
+@dataclass(slots=True)  # not frozen, nor is `Segment`: one is made for each token, and freezing is slow
 class Sampling:
     """How one row's token is drawn; `backends/reference/sampling.py` is the definition.
 
