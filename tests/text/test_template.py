@@ -1,9 +1,11 @@
+import tracemalloc
+
 import pytest
 
 from tests.runtime.published import llama_cpp_file
 from tests.text.vocabularies import byte_tokenizer
 from tritwise.errors import ArgumentError, DTypeError, ModelError
-from tritwise.text import sandbox
+from tritwise.text import budget
 from tritwise.text.template import ChatTemplate
 
 HI = [{"role": "user", "content": "Hi"}]
@@ -95,10 +97,66 @@ def test_the_form_of_the_reply_follows_the_prompt():
     ],
 )
 def test_a_template_that_misbehaves_is_an_error(source, monkeypatch):
-    monkeypatch.setattr(sandbox, "MAX_STEPS", 10_000)
-    monkeypatch.setattr(sandbox, "MAX_LENGTH", 100_000)
+    monkeypatch.setattr(budget, "MAX_STEPS", 10_000)
+    monkeypatch.setattr(budget, "MAX_LENGTH", 100_000)
     with pytest.raises(ModelError, match="chat template failed"):
         ChatTemplate(byte_tokenizer(source)).render(HI)
+
+
+BIG = "{% set s = 'a' * 9000 %}{% set n = 1000000000 %}{% set ns = namespace(x=s) %}"
+DOUBLING = "{%% for _ in range(17) %%}{%% set ns.x = %s %%}{%% endfor %%}{{ ns.x }}"
+
+
+@pytest.mark.parametrize(
+    "source",
+    [
+        *(f"{{{{ s.{method}(n) }}}}" for method in ("ljust", "rjust", "center", "zfill", "expandtabs")),
+        *(f"{{{{ s | {name}(n) }}}}" for name in ("center", "indent", "round")),
+        *(DOUBLING % both for both in ("[ns.x, ns.x]", "dict(a=ns.x, b=ns.x)", "namespace(a=ns.x, b=ns.x)")),
+        "{{ 'a' | center(1000000000) }}",
+        "{{ [s] | map('center', width=n) | first }}",
+        "{{ s.replace('a', s) }}",
+        "{{ s | replace('', new=s) }}",
+        "{{ s.join(s) }}",
+        "{{ s | select | join(s) }}",
+        "{{ [s] * 5000 }}",
+        "{{ s | batch(n, 0) | list }}",
+        "{{ s | slice(n) | list }}",
+        "{{ '%1000000000s' % s }}",
+        "{{ '%*s' | format(n, s) }}",
+        "{{ '{:1000000000}'.format(s) }}",
+        "{{ '{:{}}'.format(s, n) }}",
+        "{{ ('{0}' * 9000).format(s) }}",
+        "{{ s.translate({97: s}) }}",
+        "{{ n.to_bytes(n, 'big') }}",
+        "{{ [1] | tojson(indent=n) }}",
+        "{{ range(2000) | list | tojson(separators=(s, s)) }}",
+        "{{ lipsum(n) }}",
+        "{% set t %}{% for _ in s %}" + "a" * 9000 + "{% endfor %}{% endset %}",
+        "{% set ns.x = [] %}{% for _ in s %}{% set ns.x = ns.x + [s[1:]] %}{% endfor %}",
+    ],
+    ids=lambda source: source[:60],
+)
+def test_a_huge_value_is_refused_before_it_is_made(source, monkeypatch):
+    monkeypatch.setattr(budget, "MAX_LENGTH", 100_000)
+    monkeypatch.setattr(budget, "MAX_TOTAL", 1_000_000)
+    template = ChatTemplate(byte_tokenizer(BIG + source))
+    tracemalloc.start()
+    try:
+        with pytest.raises(ModelError, match=r"failed: (it |'lipsum' is undefined)"):
+            template.render(HI)
+        assert tracemalloc.get_traced_memory()[1] < 4 << 20
+    finally:
+        tracemalloc.stop()
+
+
+def test_the_guarded_calls_work_at_ordinary_sizes():
+    source = (
+        "{% for m in messages %}{{ m.role.ljust(5) ~ '%s %03d' % (m.content, 7) ~ '{{{}}}'.format(1) }}"
+        "{{ ['a', 'b'] | map('upper') | join('-') | replace('-', '+') }}{{ ','.join(m | reverse) }}"
+        "{{ [1] | tojson(indent=1) | indent(2) }}{% endfor %}"
+    )
+    assert ChatTemplate(byte_tokenizer(source)).render(HI) == "user Hi 007{1}A+Bcontent,role[\n   1\n  ]"
 
 
 def test_a_template_may_refuse_and_may_mark_generation():

@@ -1,65 +1,104 @@
 """Jinja as chat templates expect it. A template comes with the model, so it is not trusted.
 
-It cannot reach Python's objects or the file system, and a runaway loop or string is stopped.
+It cannot reach Python's objects or the file system, and whatever it makes is charged to a budget.
 """
 
 import json
-from collections.abc import Iterable, Iterator, Sized
+from collections.abc import Callable, Iterable, Iterator
 from datetime import datetime
-from itertools import count
+from functools import wraps
+from inspect import unwrap
 from typing import Any, NoReturn
 
-from jinja2 import Template, nodes, pass_context
+from jinja2 import Template, nodes
 from jinja2.ext import Extension
 from jinja2.parser import Parser
 from jinja2.runtime import Context
 from jinja2.sandbox import ImmutableSandboxedEnvironment, SecurityError
+from jinja2.visitor import NodeTransformer
 
 from tritwise.errors import ArgumentError
+from tritwise.text import budget
 
-MAX_STEPS = 1_000_000  # turns of loops, and calls
-MAX_LENGTH = 1 << 26  # of the output, and of what `+`, `~` and `*` make
-_STEPS = "steps taken"  # no template can spell this name
+# These can multiply their input without bound, and no chat template needs them.
+_WITHHELD = {"encode", "expandtabs", "lipsum", "pprint", "to_bytes", "translate", "urlize", "wordwrap"}
+# These filters make no text, and templates apply them to all the messages once for each.
+_FREE = {"count", "d", "default", "first", "items", "last", "length", "list", "map", "reverse"}
+_FREE |= {"reject", "rejectattr", "select", "selectattr"}
+MAX_INDENT = 64
 
 
 def compile_template(source: str) -> Template:
     sandbox = _Sandbox(
-        trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols", _Generation]
+        trim_blocks=True,
+        lstrip_blocks=True,
+        extensions=["jinja2.ext.loopcontrols", _Generation],
+        finalize=_charged,
     )
-    sandbox.filters |= {"tojson": _to_json, "counted": _counted, "bounded": _bounded}
+    filters = sandbox.filters | {"tojson": _to_json}
+    sandbox.filters = {
+        name: each if name in _FREE else _guarded(name, each)
+        for name, each in filters.items()
+        if name not in _WITHHELD
+    }
+    sandbox.filters |= {"counted": _counted, "charged": _charged}
+    sandbox.globals = {name: each for name, each in sandbox.globals.items() if name not in _WITHHELD}
     sandbox.globals |= {
         "raise_exception": _refuse,
         "strftime_now": lambda form: datetime.now().strftime(form),
     }
-    tree = sandbox.parse(source)
-    for joined in list(tree.find_all(nodes.Concat)):
-        joined.nodes = [_filtered(part, "bounded") for part in joined.nodes]
-    for loop in list(tree.find_all(nodes.For)):
-        loop.iter = _filtered(loop.iter, "counted")
-    return sandbox.from_string(tree.set_environment(sandbox))  # type: ignore[arg-type]
+    return sandbox.from_string(_Metering().visit(sandbox.parse(source)).set_environment(sandbox))
 
 
 def render(template: Template, variables: dict[str, Any]) -> str:
-    parts, length = [], 0
-    for part in template.generate({**variables, _STEPS: count()}):
-        _check_length(length := length + len(part))
-        parts.append(part)
-    return "".join(parts)
+    before = budget.current.set(budget.Budget())
+    try:
+        return budget.joined(template.generate(variables))
+    finally:
+        budget.current.reset(before)
 
 
 class _Sandbox(ImmutableSandboxedEnvironment):
-    intercepted_binops = frozenset({"+", "*", "**"})
+    intercepted_binops = frozenset({"+", "*", "**", "%"})
+    concat = staticmethod(budget.joined)  # type: ignore[assignment]  # what a macro or a block writes
 
     def call_binop(self, context: Context, operator: str, left: Any, right: Any) -> Any:
         if operator == "**":
             raise SecurityError("it takes a power")
-        sizes = [len(side) if isinstance(side, Sized) else abs(side) for side in (left, right)]
-        _check_length(sizes[0] * sizes[1] if operator == "*" else sum(sizes))
+        if operator == "%" and isinstance(left, str):
+            budget.spend_on_call("format", (left, right), {})
+        elif operator == "+" and isinstance(left, list | tuple):  # whose entries have been paid for
+            budget.spend(budget.ITEM * (len(left) + len(right)))
+        elif operator == "+":
+            budget.spend(budget.size(left) + budget.size(right))
+        elif operator == "*":
+            one, other = (abs(x) if isinstance(x, int | float) else budget.size(x) for x in (left, right))
+            budget.spend(one * other)
         return super().call_binop(context, operator, left, right)
 
     def call(self, context: Context, function: Any, /, *args: Any, **kwargs: Any) -> Any:
-        _take_step(context)
+        budget.take_step()
+        method = unwrap(function) if callable(function) and hasattr(function, "__name__") else None
+        if isinstance(owner := getattr(method, "__self__", None), str | int):
+            if (name := function.__name__) in _WITHHELD:
+                raise SecurityError(f"it calls {name}")
+            args = _listed(args)
+            given = {key: each for key, each in kwargs.items() if key not in ("_loop_vars", "_block_vars")}
+            budget.spend_on_call(name, (owner, *args), given)
         return super().call(context, function, *args, **kwargs)
+
+
+class _Metering(NodeTransformer):
+    """Puts filters where Jinja has no hook: on loops, on `~`, and on lists and dicts that are spelled out."""
+
+    def generic_visit(self, node: nodes.Node, *args: Any, **kwargs: Any) -> nodes.Node:
+        node = super().generic_visit(node, *args, **kwargs)
+        if isinstance(node, nodes.For):
+            node.iter = _filtered(node.iter, "counted")
+        elif isinstance(node, nodes.Concat):
+            node.nodes = [_filtered(part, "charged") for part in node.nodes]
+        is_tuple = isinstance(node, nodes.Tuple) and node.ctx == "load"
+        return _filtered(node, "charged") if is_tuple or isinstance(node, nodes.List | nodes.Dict) else node
 
 
 class _Generation(Extension):
@@ -76,31 +115,39 @@ def _filtered(value: nodes.Node, name: str) -> nodes.Filter:
     return nodes.Filter(value, name, [], [], None, None, lineno=value.lineno)
 
 
-def _bounded(value: Any) -> Any:
-    _check_length(len(value) if isinstance(value, Sized) else 0)
+def _guarded(name: str, function: Callable[..., Any]) -> Callable[..., Any]:
+    own = int(hasattr(function, "jinja_pass_arg"))  # Jinja passes some filters its context first
+
+    @wraps(function)
+    def guarded(*args: Any, **kwargs: Any) -> Any:
+        args = _listed(args)
+        budget.spend_on_call(name, args[own:], kwargs)
+        return function(*args, **kwargs)
+
+    return guarded
+
+
+def _listed(args: tuple[Any, ...]) -> tuple[Any, ...]:
+    return tuple(list(each) if isinstance(each, Iterator) else each for each in args)
+
+
+def _charged(value: Any) -> Any:
+    budget.spend(budget.size(value))
     return value
 
 
-@pass_context
-def _counted(context: Context, items: Iterable[Any]) -> Iterator[Any]:
+def _counted(items: Iterable[Any]) -> Iterator[Any]:
     for item in items:
-        _take_step(context)
+        budget.take_step()
         yield item
 
 
-def _take_step(context: Context) -> None:
-    if next(context[_STEPS]) > MAX_STEPS:
-        raise SecurityError(f"it takes over {MAX_STEPS} steps")
-
-
-def _check_length(length: float) -> None:
-    if length > MAX_LENGTH:
-        raise SecurityError(f"it makes a value larger than {MAX_LENGTH}")
-
-
-def _to_json(value: Any, ensure_ascii: bool = False, **layout: Any) -> str:
+def _to_json(value: Any, ensure_ascii: bool = False, indent: int | None = None, **layout: Any) -> str:
     """Jinja's own filter escapes for HTML, which models were not trained on."""
-    return json.dumps(value, ensure_ascii=ensure_ascii, **layout)
+    if indent is not None and not (isinstance(indent, int) and indent <= MAX_INDENT):
+        raise SecurityError(f"it indents JSON by more than {MAX_INDENT} spaces")
+    encoder = json.JSONEncoder(ensure_ascii=ensure_ascii, indent=indent, **layout)
+    return budget.joined(encoder.iterencode(value)) if indent or layout else encoder.encode(value)
 
 
 def _refuse(reason: str) -> NoReturn:
