@@ -29,6 +29,7 @@ HEADS = [(151669, 2048), (151669, 4096)]
 DENSE_HEAD = 128256, 2560
 NORMS = [(1, 4096), (512, 4096), (1500, 1024), (65536, 1024), (16384, 4096)]
 CHECKED_ROWS = 64  # of the weights; the reference is slow
+LEAST_CALLS = 64  # in a graph of short kernels, so that launching and waiting add little to each
 ERROR = {"float": 1e-5, "int8": 1e-2, "int8_per_token": 1e-5}
 PARTS = ("packed", "dense", "norm", "matmul", "tiny")
 
@@ -99,8 +100,8 @@ def packed(report: Report, ggml: Ggml, bits: int, n: int, k: int, row_counts: li
     for m in row_counts:
         x = np.random.default_rng(m).standard_normal((m, k), np.float32)
         rows, out = tw.to_device(x, "cuda"), torch.empty(m, n, device="cuda")
-        count = len(copies) if m < 512 else min(len(copies), 24)
-        peer = Products(ggml, data, kind, n, x, count)
+        count = max(len(copies), LEAST_CALLS if m <= 16 else 0)
+        peer = Products(ggml, data, kind, n, x, len(copies), count)
         check(kind, peer.result()[:, -CHECKED_ROWS:], kernels.linear(x, grouped[-CHECKED_ROWS:]), 2e-2)
         rivals: dict[str, Callable] = {"llama.cpp": peer}
         for rule, (matrix, own) in modes.items():
@@ -118,7 +119,7 @@ def packed(report: Report, ggml: Ggml, bits: int, n: int, k: int, row_counts: li
 def dense(report: Report, n: int, k: int) -> None:
     """We take float32 rows; cuBLAS is given them in bfloat16."""
     copies = clones(torch.randn(n, k, device="cuda").bfloat16())
-    count = max(len(copies), 16)
+    count = max(len(copies), LEAST_CALLS)
     for m in 1, 2, 4:
         x = torch.randn(m, k, device="cuda")
         check(
@@ -137,7 +138,7 @@ def dense(report: Report, n: int, k: int) -> None:
 def norm(report: Report, m: int, k: int) -> None:
     copies, (weight, bias) = clones(torch.randn(m, k, device="cuda")), torch.randn(2, k, device="cuda")
     theirs = partial(torch.nn.functional.layer_norm, normalized_shape=(k,), weight=weight, bias=bias)
-    ours, count = partial(tw.layer_norm, weight=weight, bias=bias), max(len(copies), 16)
+    ours, count = partial(tw.layer_norm, weight=weight, bias=bias), max(len(copies), LEAST_CALLS)
     check("layer_norm", ours(copies[0])[-99:], theirs(copies[0][-99:]).double().cpu().numpy(), 1e-6)
     rivals = {"tritwise": cycle(ours, copies, count), "pytorch": cycle(theirs, copies, count)}
     report.time({"kernel": "layer_norm", "m": m, "k": k, "bytes": 8 * m * k}, rivals, count)

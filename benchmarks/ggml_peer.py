@@ -51,15 +51,19 @@ class Products:
     It waits for the result. On CUDA, ggml replays a CUDA graph once it has seen the same one twice.
     """
 
-    def __init__(self, ggml: Ggml, data: bytes, kind: str, n: int, x: np.ndarray, copies: int):
+    def __init__(
+        self, ggml: Ggml, data: bytes, kind: str, n: int, x: np.ndarray, copies: int, calls: int = 0
+    ):
+        """With more `calls` than copies, it goes round them again."""
+        calls = max(calls, copies)
         self.ggml, self.shape = ggml, (len(x), n)
         m, k = x.shape
-        self.context = context = ggml.init(InitParams((1 << 20) + 4096 * copies, None, True))
+        self.context = context = ggml.init(InitParams((1 << 20) + 4096 * calls, None, True))
         rows = ggml.new_tensor_2d(context, TYPES["f32"], k, m)
         weights = [ggml.new_tensor_2d(context, TYPES[kind], k, n) for _ in range(copies)]
-        self.graph = ggml.new_graph_custom(context, 2 * copies + 8, False)
-        for w in weights:
-            self.last = ggml.mul_mat(context, w, rows)
+        self.graph = ggml.new_graph_custom(context, 2 * calls + 8, False)
+        for call in range(calls):
+            self.last = ggml.mul_mat(context, weights[call % copies], rows)
             ggml.build_forward_expand(self.graph, self.last)
         self.buffer = ggml.backend_alloc_ctx_tensors(context, ggml.backend)
         x = np.ascontiguousarray(x, np.float32)

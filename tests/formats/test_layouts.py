@@ -7,7 +7,9 @@ import numpy as np
 import pytest
 from ml_dtypes import bfloat16
 
+import tritwise as tw
 from tritwise import formats
+from tritwise.conformance.case import activations, require_close
 from tritwise.quantizer import quantize_matrix
 
 
@@ -84,7 +86,7 @@ def test_upstream_encoders(test_data, label):
 
 
 @pytest.mark.parametrize("label", ["PQ2_0", "PTQ1_0", "Q2_0_g64", "I2_S", "HF_packed", "MLX_2bit"])
-def test_released_bytes(test_data, label):
+def test_released_bytes(test_data, device, label):
     blocks = json.loads((test_data / "real_blocks.json").read_text())
     block = next(block for block in blocks if block["format"] == label)
     name, apart = {"HF_packed": "hf_bitnet", "MLX_2bit": "mlx"}.get(label, label.removesuffix("_g64")), []
@@ -99,6 +101,12 @@ def test_released_bytes(test_data, label):
     assert np.array_equal(matrix.dequantize(), levels * scales)
     encoded = formats.encode(matrix, name)
     assert (encoded[0] if apart else encoded).startswith(codes)
+    x = activations(np.random.default_rng(0), 8, levels.shape[1])
+    for rows in x[:1], x:
+        require_close(
+            tw.linear(tw.to_device(rows, device), tw.PackedMatrix(matrix, device)),
+            rows @ (levels * scales).T.astype(float),
+        )
 
 
 @pytest.mark.parametrize("name", ["TQ1_0", "TQ2_0", "Q8_0", "Q4_0", "IQ4_NL", "Q4_K", "Q6_K"])
