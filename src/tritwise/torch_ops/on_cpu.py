@@ -62,8 +62,6 @@ def flatten(w: panels.Panels) -> tuple[list[Tensor], bool, bool]:
 
 
 def unflatten(buffers: Sequence[Tensor], coding: Coding, signs: bool) -> panels.Panels:
-    layout, memory = panels.layout_of(coding), buffers[0].numpy()
-    if layout.signs != signs:
-        layout = panels.layout_of(coding, True)
+    layout, memory = panels.layout_of(coding, not signs), buffers[0].numpy()
     assert memory.shape == (layout.panels * layout.panel_bytes,) and address_of(memory) % ALIGNMENT == 0
     return panels.Panels(coding, len(memory), layout, Buffer(len(memory), within=memory))

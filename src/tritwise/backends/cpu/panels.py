@@ -2,7 +2,8 @@
 
 16 rows form a panel. A panel is one record for each group: the 16 scales, the 16 minimums if there are
 any, then the codes as 32-bit words, the 16 rows' words side by side. Bits keep their places inside a
-word; the activations are permuted to match instead.
+word; the activations are permuted to match instead. Where the processor can undo it quickly, the
+words of a ternary matrix are then squeezed to five trits a byte.
 """
 
 import sys
@@ -14,10 +15,16 @@ from math import gcd
 import numpy as np
 
 from tritwise.backends.base import Packed
-from tritwise.backends.cpu.memory import Buffer, round_up
+from tritwise.backends.cpu.compiler import compiled
+from tritwise.backends.cpu.job import Job, operand
+from tritwise.backends.cpu.kernels.recode import Records, recode
+from tritwise.backends.cpu.memory import Buffer, address_of, round_up
+from tritwise.backends.cpu.simd import fives
+from tritwise.backends.cpu.simd.isa import HAS_FIVES
 from tritwise.backends.cpu.simd.tile import PANEL, RUN
 from tritwise.backends.cpu.tiles import MAX_PANELS
 from tritwise.coded import CodedMatrix, Coding, pack_codes, unpack_codes
+from tritwise.machine import get_threads
 
 MAX_BLOCK = 128
 SLAB_BYTES = 1 << 19  # repacked at a time, so that temporaries stay in cache
@@ -26,7 +33,7 @@ SLAB_BYTES = 1 << 19  # repacked at a time, so that temporaries stay in cache
 class Layout:
     """Sizes that follow from a coding. There is one object for each, so they compare quickly."""
 
-    def __init__(self, coding: Coding, has_code_3: bool = False) -> None:
+    def __init__(self, coding: Coding, has_code_3: bool) -> None:
         # Whether every weight is its scale times -1, 0 or +1, which the fastest kernels count on.
         self.signs = coding.bits <= 2 and coding.zero == 1 and not (coding.has_minimums or has_code_3)
         self.rows, self.columns = coding.shape
@@ -40,7 +47,10 @@ class Layout:
         self.padded_columns = self.groups * self.group_columns
         self.scale_bytes = PANEL * coding.scale_dtype.itemsize
         self.header_bytes = self.scale_bytes * (1 + coding.has_minimums)
-        self.record_bytes = self.header_bytes + PANEL * self.group_columns * self.bits // 8
+        self.record_bytes = self.plain_bytes = self.header_bytes + PANEL * self.group_columns * self.bits // 8
+        self.fives = HAS_FIVES and self.signs and self.bits == 2 and self.block == fives.COLUMNS
+        if self.fives:
+            self.record_bytes = self.header_bytes + self.group_columns // self.block * fives.BLOCK_BYTES
         self.panel_bytes = self.groups * self.record_bytes
         self.panels = round_up(-(-self.rows // PANEL), MAX_PANELS)
 
@@ -60,45 +70,48 @@ class Panels(Packed):
     def form(self) -> tuple[Layout, int]:
         return self.layout, self.buffer.address
 
-    def slabs(self) -> Iterator[tuple[slice, np.ndarray, np.ndarray]]:
+    def slabs(self, writing: bool) -> Iterator[tuple[slice, np.ndarray, np.ndarray]]:
         """Rows, and views of their words [panel, row, group, word] and scales [kind, panel, row, group]."""
         layout = self.layout
         records = self.buffer.array.reshape(layout.panels, layout.groups, layout.record_bytes)
         step = max(1, SLAB_BYTES // layout.panel_bytes)
         for first in range(0, layout.panels, step):
-            slab = records[first : first + step]
+            slab = stored = records[first : first + step]
+            if layout.fives:
+                slab = np.empty((*stored.shape[:2], layout.plain_bytes), np.uint8)
+                if not writing:
+                    _recode(layout, slab, stored, squeezing=False)
             shape = (len(slab), layout.groups, -1, PANEL)
             words = slab[..., layout.header_bytes :].view(np.uint32).reshape(shape)
             scales = slab[..., : layout.header_bytes].view(layout.scale_dtype).reshape(shape)
             rows = slice(first * PANEL, (first + len(slab)) * PANEL)
             yield rows, words.transpose(0, 3, 1, 2), scales.transpose(2, 0, 3, 1)
+            if layout.fives and writing:
+                _recode(layout, slab, stored, squeezing=True)
 
 
 layout_of = lru_cache(256)(Layout)
 
 
 def pack(matrix: CodedMatrix, allocate: Callable[[int], Buffer] = Buffer) -> Panels:
-    return pack_rows(matrix.coding, matrix.__getitem__, allocate)
+    return pack_rows(matrix.coding, matrix.__getitem__, allocate, _has_code_3(matrix))
 
 
 def pack_rows(
-    coding: Coding, read: Callable[[slice], CodedMatrix], allocate: Callable[[int], Buffer] = Buffer
+    coding: Coding,
+    read: Callable[[slice], CodedMatrix],
+    allocate: Callable[[int], Buffer] = Buffer,
+    has_code_3: bool = False,
 ) -> Panels:
     """Pack a matrix that is read a few rows at a time."""
-    layout = layout_of(coding)
+    layout = layout_of(coding, has_code_3)
     nbytes = layout.panels * layout.panel_bytes
     panels = Panels(coding, nbytes, layout, allocate(nbytes))
-    for rows, words, scales in panels.slabs():
+    for rows, words, scales in panels.slabs(writing=True):
         part, count = read(rows), rows.stop - rows.start
         codes = part.codes if layout.bits == part.bits else pack_codes(2 * unpack_codes(part.codes, 1), 2)
         codes = _padded(codes, count, layout.padded_columns * layout.bits // 8)
-        words[...] = (flat := codes.view(np.uint32)).reshape(words.shape)
-        if (
-            coding.bits == 2
-            and panels.layout.signs
-            and np.bitwise_or.reduce(flat & flat >> 1, None) & 0x55555555
-        ):
-            panels.layout = layout_of(coding, True)
+        words[...] = codes.view(np.uint32).reshape(words.shape)
         for target, values in zip(scales, (part.scales, part.minimums), strict=False):
             assert values is not None
             target[...] = _padded(values, count, layout.groups).reshape(target.shape)
@@ -109,7 +122,7 @@ def unpack(panels: Panels) -> CodedMatrix:
     layout, coding = panels.layout, panels.coding
     codes = np.empty((layout.panels * PANEL, coding.row_bytes), np.uint8)
     header = np.empty((1 + coding.has_minimums, len(codes), layout.groups), layout.scale_dtype)
-    for rows, words, scales in panels.slabs():
+    for rows, words, scales in panels.slabs(writing=False):
         part = np.ascontiguousarray(words).reshape(rows.stop - rows.start, -1).view(np.uint8)
         part = part if layout.bits == coding.bits else pack_codes(unpack_codes(part, 2) >> 1, 1)
         codes[rows], header[:, rows] = part[:, : coding.row_bytes], scales.reshape(len(header), len(part), -1)
@@ -118,6 +131,26 @@ def unpack(panels: Panels) -> CodedMatrix:
         codes, header[0], layout.columns, coding.bits, coding.zero, coding.group_size, minimums
     )
     return whole[: layout.rows]
+
+
+def _has_code_3(matrix: CodedMatrix) -> bool:
+    step = max(1, SLAB_BYTES // max(1, matrix.codes.shape[1]))
+    parts = (matrix.codes[first : first + step] for first in range(0, len(matrix.codes), step))
+    return matrix.bits == 2 and any(np.bitwise_or.reduce(part & part + part, None) & 0xAA for part in parts)
+
+
+def _recode(layout: Layout, plain: np.ndarray, stored: np.ndarray, squeezing: bool) -> None:
+    _recoding(layout, len(plain) * layout.groups, squeezing, get_threads()).run(
+        address_of(plain), address_of(stored)
+    )
+
+
+@lru_cache(256)
+def _recoding(layout: Layout, count: int, squeezing: bool, threads: int) -> Job:
+    arguments = Records(operand(0), operand(1), layout.header_bytes, layout.group_columns // layout.block)
+    job = Job(threads)
+    job.add(compiled(recode, squeezing), arguments, count, 1)  # the slab is in this thread's cache
+    return job.finish()
 
 
 def _padded(array: np.ndarray, rows: int, columns: int) -> np.ndarray:

@@ -139,7 +139,7 @@ def _tile(layout: Layout, rule: Rule, count: int, spread_bytes: int) -> Tile:
         tokens = min(4, 3, key=lambda each: -(-count // each) * (each + 1))
     if shuffled:  # four registers of rows
         return Tile(1, layout.block, False, tokens, 4 * LANES // PANEL, shuffled=True)
-    return Tile(layout.bits, layout.block, multiplied, tokens, TILES.streaming[tokens])
+    return Tile(layout.bits, layout.block, multiplied, tokens, TILES.streaming[tokens], fives=layout.fives)
 
 
 def _add_tables(job: Job, x: Input, w: int, layout: Layout, rule: Rule, out: Output) -> None:

@@ -6,7 +6,9 @@ from numba import float32, int32, uint16
 
 from tritwise.backends.cpu.compiler import Kernel
 from tritwise.backends.cpu.kernels import epilogue
+from tritwise.backends.cpu.simd.fives import word_of
 from tritwise.backends.cpu.simd.floats import from_half
+from tritwise.backends.cpu.simd.isa import HAS_FIVES
 from tritwise.backends.cpu.simd.language import get, inline, joined_record, put, read
 from tritwise.backends.cpu.simd.tile import PANEL
 from tritwise.backends.cpu.simd.vector import Vec, convert, fma, lane, load
@@ -14,8 +16,8 @@ from tritwise.backends.cpu.simd.vector import Vec, convert, fma, lane, load
 LINE = 64  # bytes: a word of codes for each row of a panel, or a panel's sums for one token
 
 # The matrix's address, then attributes of its `Layout`.
-_NAMES = ("w", "bits", "zero", "groups", "group_columns", "scale_bytes", "header_bytes", "record_bytes")
-MATRIX_FIELDS = [(name, int) for name in _NAMES]
+_NAMES = "w bits zero groups group_columns scale_bytes header_bytes record_bytes fives"
+MATRIX_FIELDS = [(name, int) for name in _NAMES.split()]
 
 
 @inline
@@ -26,11 +28,19 @@ def group_header(a: Any, record: int, which: int) -> Vec:
 
 
 @inline
+def code_word(a: Any, record: int, index: int) -> Vec:
+    """One word of a record's codes, for each of its rows."""
+    if HAS_FIVES and a.fives:
+        return word_of(record + a.header_bytes, index)
+    return load(int32, record + a.header_bytes + index * LINE, PANEL)
+
+
+@inline
 def _column(a: Any, panel: int, column: int) -> Vec:
     """A panel's 16 weights in one column."""
     group, inside = divmod(column, a.group_columns)
     record, bit = a.w + (panel * a.groups + group) * a.record_bytes, inside * a.bits
-    codes = load(int32, record + a.header_bytes + bit // 32 * LINE, PANEL) >> bit % 32 & (1 << a.bits) - 1
+    codes = code_word(a, record, bit // 32) >> bit % 32 & (1 << a.bits) - 1
     weights = convert(codes * (2 if a.bits == 1 else 1) - a.zero, float32) * group_header(a, record, 0)
     return weights - group_header(a, record, 1) if a.header_bytes > a.scale_bytes else weights
 

@@ -13,12 +13,12 @@ from numba import float32, int32, uint16
 
 from tritwise.backends.cpu.compiler import Kernel
 from tritwise.backends.cpu.kernels import epilogue
-from tritwise.backends.cpu.kernels.matrix import LINE, MATRIX_FIELDS, group_header, write_panel
+from tritwise.backends.cpu.kernels.matrix import LINE, MATRIX_FIELDS, code_word, group_header, write_panel
 from tritwise.backends.cpu.kernels.prepare import LIMB_COUNT, MULTIPLIERS, OFFSET, STEP, TOTAL
 from tritwise.backends.cpu.simd.dot import dot
 from tritwise.backends.cpu.simd.floats import from_half
 from tritwise.backends.cpu.simd.language import helper, inline, joined_record, prefetch, read
-from tritwise.backends.cpu.simd.tile import NOTE_BYTES, PANEL, Tile
+from tritwise.backends.cpu.simd.tile import AHEAD, NOTE_BYTES, PANEL, Tile
 from tritwise.backends.cpu.simd.vector import (
     Vec,
     convert,
@@ -32,7 +32,6 @@ from tritwise.backends.cpu.simd.vector import (
     zeros,
 )
 
-AHEAD = 1536  # how far each stream is prefetched
 CHAIN = 192  # float32 additions before a sum starts afresh: two levels keep the longest rows accurate
 BAND = 4096  # offset in scratch of the spread codes; before them lie a tile's sums
 SPREAD_HEADER = 2 * LINE  # scales and minimums as float32
@@ -81,9 +80,6 @@ def _tile_sums(tile: Tile, a: Product, w: int, panel_bytes: int, x: int, out: in
             for _ in range(span):
                 note = x + tile.token_bytes - NOTE_BYTES
                 for run in range(tile.block // tile.run):
-                    for panel in range(0 if tile.unpacked else tile.panels):
-                        for line in range(0, tile.run_bytes, LINE):
-                            prefetch(w + panel * panel_bytes + line + AHEAD)
                     sums = dot(tile, sums, w, panel_bytes, x + run * tile.run, note + MULTIPLIERS + 4 * run)
                     w += tile.run_bytes
                 x += tile.tokens * tile.token_bytes
@@ -125,9 +121,9 @@ def _spread(tile: Tile, a: Product, record: int, records: int, target: int) -> N
         if a.header_bytes > a.scale_bytes:
             store(target + LINE, group_header(a, record, 1))
         target += SPREAD_HEADER
-        for at in range(record + a.header_bytes, record + a.record_bytes, LINE):
-            prefetch(at + 2 * AHEAD)
-            word = load(int32, at, PANEL)
+        for index in range(a.group_columns * tile.bits // 32):
+            prefetch(record + index * LINE + AHEAD)
+            word = code_word(a, record, index)
             for plane in range(8 // tile.bits):
                 store(target, word >> plane * tile.bits & mask)
                 target += LINE

@@ -18,9 +18,9 @@ from numba import float32, int16, int32, int64, uint32
 from tritwise.backends.cpu.compiler import Kernel
 from tritwise.backends.cpu.kernels import prepare
 from tritwise.backends.cpu.kernels.epilogue import FIELDS
-from tritwise.backends.cpu.kernels.matrix import LINE, MATRIX_FIELDS, group_header, write_panel
+from tritwise.backends.cpu.kernels.matrix import LINE, MATRIX_FIELDS, code_word, group_header, write_panel
 from tritwise.backends.cpu.simd.floats import ROUNDER, magnitude_bits
-from tritwise.backends.cpu.simd.isa import LANES
+from tritwise.backends.cpu.simd.isa import HAS_FIVES, LANES
 from tritwise.backends.cpu.simd.language import Static, get, inline, joined_record, prefetch, put, read
 from tritwise.backends.cpu.simd.tile import PANEL
 from tritwise.backends.cpu.simd.vector import (
@@ -42,7 +42,7 @@ PASS = 32  # columns
 FIELD = 6  # bits of codes in a look-up
 BUDGET = 255 * 128  # for a block's magnitudes. Rounding adds at most 64, and equal values need none
 STEPS = 4 * TOKENS  # bytes; in each block they follow [column][token]
-TABLES, SPARE, SUMS = 0, 32768, 36864  # offsets in scratch
+TABLES, SPARE, WORDS, SUMS = 0, 32768, 35840, 36864  # offsets in scratch
 ROW_BYTES = LINE + 4 * TOKENS  # of scratch for each row of a band
 
 
@@ -157,13 +157,21 @@ def _add_block(
 ) -> None:
     """Add a block, which starts `inside` a group, to the totals of a band."""
     tables, panel_bytes = scratch + TABLES, a.groups * a.record_bytes
+    quad_bytes = 4 * (a.record_bytes - a.header_bytes) // a.group_columns  # of four columns
     for column in range(0, a.block, PASS):
         _build(table, tables, x + LINE * column)
         for panel in range(panels):
             header, kept = record + panel * panel_bytes, scratch + SUMS + panel * PANEL * LINE
-            words = header + a.header_bytes + (inside + column) * table.bits * PANEL // 8
+            words = header + a.header_bytes + (inside + column) // 4 * quad_bytes
             for line in range(table.bits + 1):
-                prefetch(words + 2 * panel_bytes + line * LINE)
+                prefetch(words + 3 * panel_bytes + line * LINE)
+            if HAS_FIVES and table.bits == 2 and a.fives:
+                # A panel ahead, since a small load is slow to take its value from a vector's store.
+                for coming in range(panel + (panel > 0), min(panel + 2, panels)):
+                    for i in range(2):
+                        word = code_word(a, record + coming * panel_bytes, (inside + column) // 16 + i)
+                        store(scratch + WORDS + (coming % 2 * 2 + i) * LINE, word)
+                words = scratch + WORDS + panel % 2 * 2 * LINE
             if column == 0:
                 for row in range(PANEL):
                     store(

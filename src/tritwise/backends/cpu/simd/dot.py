@@ -16,6 +16,7 @@ from typing import Any
 from llvmlite import ir
 from numba import types
 
+from tritwise.backends.cpu.simd import fives
 from tritwise.backends.cpu.simd.isa import HAS_GFNI, ISA, LANES
 from tritwise.backends.cpu.simd.language import I8, I32, I64, call_llvm, primitive
 from tritwise.backends.cpu.simd.shuffles import Shuffles
@@ -25,6 +26,7 @@ from tritwise.backends.cpu.simd.tile import (
     MULTIPLIER_FORM,
     PAIRED,
     PANEL,
+    RUN,
     WORDS,
     Emitter,
     Tile,
@@ -74,7 +76,8 @@ class _Multiplies(Emitter):
     def multiply_add(self, sums: ir.Value | None, codes: ir.Value, x: ir.Value) -> ir.Value:
         b = self.builder
         if ISA.dot == "vpdpbusd":
-            return self.x86(f"avx512.vpdpbusd.{32 * LANES}", WORDS, sums or WORDS(None), codes, x)
+            sums = self.x86(f"avx512.vpdpbusd.{32 * LANES}", WORDS, sums or WORDS(None), codes, x)
+            return self.pinned(sums) if self.tile.fives else sums
         operands = b.bitcast(codes, BYTES), b.bitcast(x, BYTES)
         if ISA.dot == "sdot":
             return call_llvm(b, "llvm.aarch64.neon.sdot.v4i32.v16i8", WORDS, sums or WORDS(None), *operands)
@@ -112,15 +115,30 @@ class _Multiplies(Emitter):
 
     def stretches(self, planes: list[_Plane]) -> Iterator[range]:
         """The run's words, in stretches whose sums cannot overflow before they are widened."""
-        words = self.tile.run_bytes // (4 * PANEL)
+        words = self.tile.run // self.tile.word
         largest = min((1 << self.tile.bits) - 1, planes[0].mask)
         gain = max(
             2 * 128 * largest * (len(planes) if excess == 0 else len(planes) // 2 << excess)
             for excess in {max(0, plane.excess) for plane in planes}
         )
         most = 32767 // gain if PAIRED else words
+        most = min(most, RUN // self.tile.word) if self.tile.multiplied else most
         length = -(-words // -(-words // most))
         return (range(first, min(first + length, words)) for first in range(0, words, length))
+
+    def codes(self, parts: range, index: int, planes: list[_Plane]) -> Iterator[list[ir.Value]]:
+        """Each plane of the word with this index, for each of the parts."""
+        b, blocks = self.builder, [self.parts[i][0] for i in parts]
+        self.prefetch(parts, index)
+        if self.tile.fives and index >= fives.LINES:
+            for late in range(4 * (index - fives.LINES), 4 * (index + 1 - fives.LINES)):
+                yield [fives.emit_late_plane(b, block, late) for block in blocks]
+            return
+        words = (
+            [fives.emit_word(b, at, index) for at in blocks] if self.tile.fives else self.words(parts, index)
+        )
+        for plane in planes:
+            yield [self.extract(word, plane) for word in words]
 
     def dot(self, totals: list[ir.Value], x_at: ir.Value, factor_at: ir.Value) -> None:
         """Update `totals`, which has a register for each token and each part."""
@@ -134,9 +152,7 @@ class _Multiplies(Emitter):
                 for cell, sums in partial.items():
                     sums[0], totals[cell] = totals[cell], WORDS(None)
             for index in stretch:
-                words = self.words(some, index)
-                for plane in planes:
-                    codes = [self.extract(word, plane) for word in words]
+                for plane, codes in zip(planes, self.codes(some, index, planes), strict=True):
                     for token, row in enumerate(cells):
                         x = self.broadcast(x_at, token * tile.token_bytes + index * tile.word + plane.column)
                         for cell, part in zip(row, codes, strict=True):
@@ -144,9 +160,11 @@ class _Multiplies(Emitter):
                                 partial[cell].get(plane.excess), part, x
                             )
             for token, row in enumerate(cells):
-                multiplier = self.broadcast(factor_at, token * tile.token_bytes) if tile.multiplied else None
+                offset = token * tile.token_bytes + 4 * (stretch.start * tile.word // RUN)
+                multiplier = self.broadcast(factor_at, offset) if tile.multiplied else None
                 for cell in row:
-                    totals[cell] = self.finish(totals[cell], partial[cell], multiplier)
+                    total = self.finish(totals[cell], partial[cell], multiplier)
+                    totals[cell] = self.pinned(total) if tile.fives else total
 
 
 @primitive

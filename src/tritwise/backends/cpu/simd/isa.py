@@ -59,3 +59,4 @@ ISA = _choose()
 LANES = ISA.lanes
 HAS_HALF = ISA.name != "generic" and not FEATURES.isdisjoint({"f16c", "neon"})  # float16 conversions
 HAS_GFNI = ISA.dot == "vpdpbusd" and "gfni" in FEATURES
+HAS_FIVES = ISA.name == "avx512-vnni" and {"avx512vbmi", "gfni"} <= FEATURES  # see fives.py

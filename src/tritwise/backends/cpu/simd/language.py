@@ -162,19 +162,11 @@ def put(_: Any, dtype: Any, address: Any, value: Any) -> Any:
     return types.void(dtype, types.intp, dtype.dtype), emit
 
 
+def emit_prefetch(builder: ir.IRBuilder, place: ir.Value) -> None:
+    call_llvm(builder, "llvm.prefetch.p0", ir.VoidType(), place, I32(0), I32(3), I32(1))
+
+
 @primitive
 def prefetch(_: Any, address: Any) -> Any:
     """Start to load a cache line. Any address is safe."""
-
-    def emit(context: Any, builder: ir.IRBuilder, signature: Any, values: Any) -> None:
-        call_llvm(
-            builder,
-            "llvm.prefetch.p0",
-            ir.VoidType(),
-            pointer(builder, values[0], I8),
-            I32(0),
-            I32(3),
-            I32(1),
-        )
-
-    return types.void(types.intp), emit
+    return types.void(types.intp), lambda _, b, __, values: emit_prefetch(b, pointer(b, values[0], I8))

@@ -62,6 +62,7 @@ class Shuffles(Emitter):
         for first in range(0, len(self.parts), 4):
             halves = [[HALVES(None)] * 2 for _ in range(tile.tokens)]
             for index in range(tile.block // tile.word):
+                self.prefetch(range(first, first + 4), index)
                 sums = self.word(self.words(range(first, first + 4), index), x_at, 8 * tile.word * index)
                 for token, own in enumerate(halves):
                     both = self.zipped(sums[2 * token], sums[2 * token + 1], 1)

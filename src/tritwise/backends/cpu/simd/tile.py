@@ -4,8 +4,9 @@ from dataclasses import dataclass
 
 from llvmlite import ir
 
+from tritwise.backends.cpu.simd import fives
 from tritwise.backends.cpu.simd.isa import ISA, LANES
-from tritwise.backends.cpu.simd.language import I8, I16, I32, Static, call_llvm, pointer
+from tritwise.backends.cpu.simd.language import I8, I16, I32, Static, call_llvm, emit_prefetch, pointer
 
 PANEL = 16  # rows
 RUN = 32  # columns that share a multiplier
@@ -13,6 +14,7 @@ MAX_MULTIPLIER = 32767
 PAIRED = ISA.dot in ("pmaddubsw", "portable")  # sums start as int16, two to a row
 MULTIPLIER_FORM = 0x10001 if PAIRED else 1  # a multiplier is stored times this
 NOTE_BYTES = 32  # what follows a token's activations in each block
+AHEAD = 3072 if LANES == 16 else 1536  # how far each panel is prefetched; tuned on Zen 5 and Zen 3
 WORDS, HALVES, BYTES = (ir.VectorType(kind, LANES * 32 // kind.width) for kind in (I32, I16, I8))
 
 
@@ -27,14 +29,17 @@ class Tile(Static):
     panels: int
     unpacked: bool = False  # whether the codes have been spread to a byte each
     shuffled: bool = False  # whether the activations are tables for `shuffles.py`
+    fives: bool = False  # whether the codes are five trits to a byte
 
     @property
     def run(self) -> int:
         """Columns in one call of `dot`."""
-        return RUN if self.multiplied else self.block
+        return RUN if self.multiplied and not self.fives else self.block
 
     @property
     def run_bytes(self) -> int:
+        if self.fives:
+            return fives.BLOCK_BYTES
         return PANEL * self.run * (8 if self.unpacked else self.bits) // 8
 
     @property
@@ -67,6 +72,12 @@ class Emitter:
 
     def load(self, address: ir.Value, offset: int, kind: ir.Type) -> ir.Value:
         return self.builder.load(pointer(self.builder, address, kind, offset), align=1)
+
+    def prefetch(self, parts: range, index: int) -> None:
+        """One line for each panel that starts among the parts, as long as the run has that many."""
+        for panel, offset in (self.parts[i] for i in parts):
+            if offset == 0 and 4 * PANEL * index < self.tile.run_bytes and not self.tile.unpacked:
+                emit_prefetch(self.builder, pointer(self.builder, panel, I8, 4 * PANEL * index + AHEAD))
 
     def words(self, parts: range, index: int) -> list[ir.Value]:
         """The word of codes with this index, for each of the parts."""
