@@ -25,7 +25,8 @@ def test_first_runs_share_one_cache_and_damage_is_repaired(tmp_path):
     assert sum(map(compilations, [start(cache), start(cache)])) >= 2
     assert compilations(start(cache)) == 0
     for file in cache.rglob("*.nbc"):
-        file.write_bytes(file.read_bytes()[:1000])
+        data = file.read_bytes()  # one is cut short, and one gets a hole that Numba would not notice
+        file.write_bytes(data[:1000] if "pool" in file.name else data[:400] + bytes(400) + data[800:])
     assert compilations(start(cache)) == 2
     assert compilations(start(cache)) == 0
 

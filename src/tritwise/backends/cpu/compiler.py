@@ -1,7 +1,8 @@
 """Turns kernels into C functions on first use, and keeps the machine code on disk.
 
 Numba keys its cache on a function's own file only, and writes it without a lock. So ours lies in a folder
-named for all of the kernels' source, and one process at a time may touch it.
+named for all of the kernels' source, and one process at a time may touch it. Numba would also run code
+that a power cut has left with holes, so each file has a checksum beside it.
 """
 
 import hashlib
@@ -9,7 +10,8 @@ import logging
 import os
 import shutil
 import threading
-from collections.abc import Callable, Hashable
+import zlib
+from collections.abc import Callable, Hashable, Iterator
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -72,9 +74,27 @@ def _load_or_compile(kernel: Kernel) -> Any:
 
 def _through_cache(kernel: Kernel) -> Any:
     config: Any = numba.config
+    _discard_damaged(maker := kernel.__qualname__.partition(".")[0])
     with global_compiler_lock:  # the setting is Numba's own, so put it back
         theirs, config.CACHE_DIR = config.CACHE_DIR, str(cache_folder())
         try:
-            return numba.cfunc(_SIGNATURE, cache=True, **OPTIONS)(kernel)
+            function = numba.cfunc(_SIGNATURE, cache=True, **OPTIONS)(kernel)
         finally:
             config.CACHE_DIR = theirs
+    if not function.cache_hits:
+        for _, seal, checksum in _sealed_files(maker):
+            seal.write_bytes(checksum)
+    return function
+
+
+@cache
+def _discard_damaged(maker: str) -> None:
+    for file, seal, checksum in _sealed_files(maker):
+        if not seal.exists() or seal.read_bytes() != checksum:
+            file.unlink()
+
+
+def _sealed_files(maker: str) -> Iterator[tuple[Path, Path, bytes]]:
+    """The files of one kernel's variants, each with the place of its checksum and what that should be."""
+    for file in list(cache_folder().glob(f"*/*.{maker}.*.nb[ic]")):
+        yield file, file.with_name(f"{file.name}.crc"), b"%08x" % zlib.crc32(file.read_bytes())
