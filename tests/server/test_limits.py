@@ -4,6 +4,7 @@ import asyncio
 import json
 import socket
 import threading
+from contextlib import suppress
 
 import openai
 import pytest
@@ -14,7 +15,7 @@ from benchmarks.soak import soak
 from tests.server.servers import HI, finish, serving, small_model, until
 from tritwise.errors import ArgumentError
 from tritwise.server.guard import Guard
-from tritwise.server.host import bind
+from tritwise.server.host import allow_connections, bind
 from tritwise.server.metrics import Metrics
 from tritwise.server.protocol import ChatBody, CompletionBody
 from tritwise.server.settings import Settings
@@ -147,6 +148,25 @@ def test_no_value_of_any_field_is_a_server_error(client, chat, field, value):
 def test_a_large_body_is_refused_unread_or_when_it_passes_the_limit(client):
     assert client.raw(COMPLETE, b"", **{"Content-Length": str(10**12)})[0] == 413
     assert client.raw(COMPLETE, iter([b" " * 100_000] * 5))[0] == 413
+
+
+def test_endless_headers_are_cut_off(client):
+    (connection := client.connect()).connect()
+    with connection.sock as line, suppress(ConnectionError):
+        line.sendall(b"GET /health HTTP/1.1\r\nHost: localhost\r\nX: " + b"a" * (2 << 20) + b"\r\n\r\n")
+        assert line.recv(12) in (b"HTTP/1.1 400", b"HTTP/1.1 431", b"")
+    assert client.raw("/health")[0] == 200
+
+
+def test_there_are_files_enough_for_a_full_queue():
+    resource = pytest.importorskip("resource")
+    before = resource.getrlimit(resource.RLIMIT_NOFILE)
+    try:
+        resource.setrlimit(resource.RLIMIT_NOFILE, (256, before[1]))
+        allow_connections(settings := Settings())
+        assert resource.getrlimit(resource.RLIMIT_NOFILE)[0] > settings.slots + settings.queue
+    finally:
+        resource.setrlimit(resource.RLIMIT_NOFILE, before)
 
 
 @pytest.mark.parametrize(

@@ -38,12 +38,13 @@ def serve(
     """Serve a model with OpenAI's interface."""
     try:
         from tritwise.server.app import create_app
-        from tritwise.server.host import bind, create_server, url_of
+        from tritwise.server.host import allow_connections, bind, create_server, url_of
     except ModuleNotFoundError as error:
         raise TritwiseError(f"Serving needs {error.name}. Run: pip install 'tritwise[server]'") from None
 
     settings = Settings(name or model, api_key, (host, *(allow_host or ())), slots, queue, max_body_bytes)
     template = opt.read_text(chat_template) if chat_template else None
+    allow_connections(settings)
     with bind(host, port, settings) as listener:
         loaded = opt.open_model(model, device, threads, activations, context)
         if template:

@@ -2,12 +2,16 @@
 
 import socket
 import sys
+from contextlib import suppress
 
 import uvicorn
 from starlette.types import ASGIApp
 
 from tritwise.errors import ArgumentError
 from tritwise.server.settings import API_KEY_VARIABLE, Settings, is_loopback
+
+MAX_HEADER_BYTES = 64 << 10
+SPARE_FILES = 1024  # for idle connections, the model's files and the libraries
 
 
 def bind(host: str, port: int, settings: Settings) -> socket.socket:
@@ -34,6 +38,18 @@ def bind(host: str, port: int, settings: Settings) -> socket.socket:
     return listener
 
 
+def allow_connections(settings: Settings) -> None:
+    """macOS starts a process with room for 256 open files, which a full queue would overrun."""
+    if sys.platform != "win32":
+        import resource
+
+        soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+        wanted = settings.slots + settings.queue + SPARE_FILES
+        if 0 <= soft < wanted:
+            with suppress(ValueError, OSError):
+                resource.setrlimit(resource.RLIMIT_NOFILE, (min(wanted, hard) if hard > 0 else wanted, hard))
+
+
 def url_of(listener: socket.socket) -> str:
     host, port = listener.getsockname()[:2]
     return f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
@@ -43,6 +59,8 @@ def create_server(app: ASGIApp, drain_seconds: int) -> uvicorn.Server:
     """On SIGTERM or Ctrl-C it stops listening, and gives the requests under way that long to end."""
     config = uvicorn.Config(
         app,
+        http="h11",  # httptools would take headers of any size, before a key has been checked
+        h11_max_incomplete_event_size=MAX_HEADER_BYTES,
         ws="none",
         log_level="warning",
         access_log=False,  # it would hold query strings
