@@ -1,6 +1,8 @@
 """The engine, on a program whose next token is a checksum of the cache: any wrong page changes the reply."""
 
 import gc
+import multiprocessing
+import os
 import signal
 import sys
 import threading
@@ -267,6 +269,25 @@ def test_ctrl_c_stops_one_reply_and_harms_no_other(engine, presses):
     assert reply.tokens == continuation([*text(200), 1], 5)
     assert reply.cached_tokens == (200 if presses == 1 else 0)
     assert read_all(engine, [other])[0].tokens == continuation(text(9, seed=1), 30)
+
+
+@pytest.mark.skipif(not hasattr(os, "fork"), reason="no fork here")
+@pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
+def test_a_child_forked_in_the_middle_of_a_step_can_go_on(engine):
+    program, within, forked = engine.program, threading.Event(), threading.Event()
+    program.during_step = lambda: (within.set(), forked.wait())
+
+    def child():
+        program.during_step, program.busy = lambda: None, threading.Lock()
+        sys.exit(run(engine, text(200), 5).tokens != continuation(text(200), 5))
+
+    with ThreadPoolExecutor(1) as thread:
+        reply = thread.submit(run, engine, text(200), 5)
+        within.wait()
+        (process := multiprocessing.get_context("fork").Process(target=child, daemon=True)).start()
+        forked.set()
+        process.join(120)
+    assert process.exitcode == 0 and reply.result().tokens == continuation(text(200), 5)
 
 
 def test_a_failed_step_fails_its_requests_and_no_later_one(engine):

@@ -3,7 +3,9 @@
 The engine has no thread of its own. Whoever is waiting for a token runs the next step, for everyone.
 """
 
+import os
 import threading
+import weakref
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import NamedTuple
@@ -42,6 +44,7 @@ class Engine:
         self._flight: _Flight | None = None
         self._turn = threading.Lock()
         self._turn_ended = threading.Condition()
+        _engines.add(self)
 
     def add(self, request: Request) -> Request:
         """The request joins at the next step."""
@@ -160,3 +163,21 @@ class Engine:
             for request in self.scheduler.running:
                 request.fail(error)
         self.scheduler.restart()
+
+    def _after_fork(self) -> None:
+        """The thread that was running a step does not exist in a child, so its step never ends."""
+        broke_off = self._turn.locked()
+        self._turn, self._turn_ended = threading.Lock(), threading.Condition()
+        if broke_off:
+            self._flight = None
+            self.scheduler.restart()
+
+
+def _mend_engines() -> None:
+    for engine in _engines:
+        engine._after_fork()
+
+
+_engines: weakref.WeakSet[Engine] = weakref.WeakSet()
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_mend_engines)
