@@ -1,6 +1,7 @@
 """Reads a reply token by token: whole characters, stop strings, reasoning and tool calls."""
 
 import codecs
+from bisect import bisect_left
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -14,7 +15,8 @@ class Scanner:
     """Passes text on up to the first of some marks, holding back what may be the start of one."""
 
     def __init__(self, *marks: str) -> None:
-        self.marks, self.held = marks, ""
+        self.marks, self.held = sorted(marks), ""
+        self._longest = max(map(len, marks), default=0)
 
     def feed(self, text: str) -> tuple[str, str, str]:
         """Like `str.partition`. Of several marks, the one that ends first counts."""
@@ -23,18 +25,19 @@ class Scanner:
         if found:
             end, start = min(found)
             return text[:start], text[start:end], text[end:]
-        cut = len(text)
-        for mark in self.marks:
-            at = text.find(mark[0], max(0, len(text) - len(mark) + 1))
-            while 0 <= at < cut and not mark.startswith(text[at:]):
-                at = text.find(mark[0], at + 1)
-            cut = at if 0 <= at < cut else cut
+        cut = next((at for at in range(len(text)) if self._begins_a_mark(text, at)), len(text))
         self.held = text[cut:]
         return text[:cut], "", ""
 
     def flush(self) -> str:
         held, self.held = self.held, ""
         return held
+
+    def _begins_a_mark(self, text: str, at: int) -> bool:
+        if len(text) - at >= self._longest:
+            return False
+        following = bisect_left(self.marks, tail := text[at:])
+        return following < len(self.marks) and self.marks[following].startswith(tail)
 
 
 @dataclass(frozen=True)
