@@ -12,6 +12,7 @@ import numpy as np
 
 from tritwise.errors import ArgumentError, DTypeError, TritwiseError
 from tritwise.machine import set_threads
+from tritwise.plan import Rule
 from tritwise.runtime import Model, load
 from tritwise.runtime.model import CONTINUATION_TOKENS
 from tritwise.runtime.options import Options
@@ -46,13 +47,14 @@ class Generate:
         max_tokens: int = CONTINUATION_TOKENS,
         thinking: bool | None = None,
         device: str = "auto",
+        activations: Rule | None = None,
         context: int | None = None,
         **options: Any,
     ) -> None:
         Options().updated(options)  # a wrong option is no fault of a row
         if not isinstance(max_tokens, int) or max_tokens < 1:
             raise ArgumentError(f"max_tokens is {max_tokens!r}, but must be a whole number, at least 1.")
-        self.model = _load_in_worker(model, device, context)
+        self.model = _load_in_worker(model, device=device, activations=activations, context=context)
         self.column, self.chat, self.thinking = column, chat, thinking
         self.options = {"max_tokens": max_tokens, **options}
 
@@ -96,7 +98,7 @@ class Generate:
 def build_app(args: Mapping[str, Any]) -> "Application":
     """The server as a Ray Serve application: `serve run tritwise.ray:build_app model=bonsai-1.7b`.
 
-    `args` has "model", and may have "device", "context", "replicas", "cpus" and "gpus" (of each replica),
+    `args` has "model", and may have the keywords of `load`, "replicas", "cpus" and "gpus" (of each replica),
     and the fields of `Settings`.
     """
     from ray import serve
@@ -104,12 +106,13 @@ def build_app(args: Mapping[str, Any]) -> "Application":
     rest = dict(args)
     if "model" not in rest:
         raise ArgumentError('The application needs a model, such as {"model": "bonsai-1.7b"}.')
-    model, device = os.fspath(rest.pop("model")), rest.pop("device", "auto")
+    model = os.fspath(rest.pop("model"))
     for name in rest.keys() & {"context", "replicas", "slots", "queue", "max_body_bytes"}:
         rest[name] = _number(name, rest[name], int)
     for name in rest.keys() & {"cpus", "gpus", "client_seconds"}:
         rest[name] = _number(name, rest[name], float)
-    context, replicas = rest.pop("context", None), rest.pop("replicas", 1)
+    loading = {name: rest.pop(name) for name in rest.keys() & {"device", "activations", "context"}}
+    replicas = rest.pop("replicas", 1)
     resources = {"num_cpus": rest.pop("cpus", 1), "num_gpus": rest.pop("gpus", 0)}
     if isinstance(hosts := rest.get("allowed_hosts"), str):
         rest["allowed_hosts"] = tuple(hosts.split(","))
@@ -125,12 +128,12 @@ def build_app(args: Mapping[str, Any]) -> "Application":
         # Room for more than the server takes, so that an overload meets its 429 and not Ray's endless queue.
         max_ongoing_requests=2 * (settings.slots + settings.queue),
     )
-    return deployment.bind(model, device, context, settings)
+    return deployment.bind(model, loading, settings)
 
 
 class _Replica:
-    def __init__(self, model: str, device: str, context: int | None, settings: Settings) -> None:
-        self.model, self.settings = _load_in_worker(model, device, context), settings
+    def __init__(self, model: str, loading: dict[str, Any], settings: Settings) -> None:
+        self.model, self.settings = _load_in_worker(model, **loading), settings
 
     def __serve_build_asgi_app__(self) -> Any:
         from tritwise.server.app import create_app
@@ -138,11 +141,11 @@ class _Replica:
         return create_app(self.model, self.settings)
 
 
-def _load_in_worker(source: str | os.PathLike[str], device: str, context: int | None) -> Model:
+def _load_in_worker(source: str | os.PathLike[str], **loading: Any) -> Model:
     """Workers share a node, so each runs as many threads as Ray gave it cores."""
     if ray.is_initialized() and (worker := ray.get_runtime_context()).get_actor_id():
         set_threads(max(1, floor(worker.get_assigned_resources().get("CPU", 1))))
-    return load(source, device, context=context)
+    return load(source, **loading)
 
 
 def _plain(value: Any) -> Any:
