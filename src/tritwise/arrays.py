@@ -102,6 +102,10 @@ def result(array: Array, model: Any, out: Any) -> Any:
         return out
     if type(model) is np.ndarray or type(array) is not np.ndarray or not is_tensor(model):
         return array
+    return as_tensor(array)
+
+
+def as_tensor(array: np.ndarray) -> Any:
     torch = sys.modules["torch"]
     if array.dtype == bfloat16:
         return torch.from_numpy(array.view(np.int16)).view(torch.bfloat16)

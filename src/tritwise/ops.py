@@ -32,7 +32,7 @@ def linear(x: Any, w: Any, bias: Any = None, activations: Rule = "float", out: A
     """
     if activations not in RULES:
         raise ArgumentError(f"activations is {activations!r}, but must be one of {', '.join(RULES)}.")
-    y, key = replay.attempt(activations, x, w, bias) if out is None else (None, None)
+    y, key = replay.attempt(activations, x, w, bias, out)
     if y is not None:
         return y
     backend, rows = locate(x, "x")
@@ -47,8 +47,9 @@ def linear(x: Any, w: Any, bias: Any = None, activations: Rule = "float", out: A
     x_shape, w_shape = rows.shape, w.shape
     if not x_shape or x_shape[-1] != w_shape[-1]:
         raise ShapeError(f"x is {_shown(x_shape)}, but w is {_shown(w_shape)}: both must end in the same K.")
+    shift = None
     if bias is not None:
-        bias = reads["bias"] = _vector(backend, bias, "bias", w_shape[-2])
+        shift = reads["bias"] = _vector(backend, bias, "bias", w_shape[-2])
 
     shape = (*x_shape[:-1], w_shape[-2])
     y = backend.empty(shape, rows.dtype) if out is None else _output(backend, out, shape, rows, reads)
@@ -56,12 +57,12 @@ def linear(x: Any, w: Any, bias: Any = None, activations: Rule = "float", out: A
     if 0 in shape:
         pass
     elif packed:
-        again = backend.packed_linear(rows, weights, bias, activations, y)
+        again = backend.packed_linear(rows, weights, shift, activations, y)
     elif x_shape[-1]:
-        again = backend.dense_linear(rows, weights, bias, y)
+        again = backend.dense_linear(rows, weights, shift, y)
     else:  # an empty sum is 0
-        backend.dense_linear(_zeros(backend, *x_shape[:-1], 1), _zeros(backend, *w_shape[:-1], 1), bias, y)
-    return replay.remember(key, again, arrays.result(y, x, out))
+        backend.dense_linear(_zeros(backend, *x_shape[:-1], 1), _zeros(backend, *w_shape[:-1], 1), shift, y)
+    return replay.remember(key, again, x, w, bias, out, y)
 
 
 def matmul(a: Any, b: Any, out: Any = None, accumulate: bool = False) -> Any:
@@ -111,26 +112,23 @@ def to_device(x: Any, device: Any) -> Any:
 
 
 def _norm(x: Any, weight: Any, bias: Any, eps: float, out: Any, center: bool) -> Any:
-    y, key = (
-        replay.attempt((eps, center), x, weight, bias) if out is None and type(eps) is float else (None, None)
-    )
+    y, key = replay.attempt((eps, center), x, weight, bias, out) if type(eps) is float else (None, None)
     if y is not None:
         return y
     backend, rows = locate(x, "x")
-    shape, reads = rows.shape, {}
+    shape = rows.shape
     if not shape:
         raise ShapeError("x is a scalar, but needs an axis to normalise.")
     if not ((type(eps) is float or isinstance(eps, Real)) and 0 <= eps < inf):
         raise ArgumentError(f"eps is {eps!r}, but must be a finite number, 0 or more.")
-    if weight is not None:
-        weight = reads["weight"] = _vector(backend, weight, "weight", shape[-1])
-    if bias is not None:
-        bias = reads["bias"] = _vector(backend, bias, "bias", shape[-1])
+    given = {"weight": weight, "bias": bias}.items()
+    reads = {name: _vector(backend, vector, name, shape[-1]) for name, vector in given if vector is not None}
     y = backend.empty(shape, rows.dtype) if out is None else _output(backend, out, shape, rows, reads)
     if out is not None and out is not x and arrays.overlaps(y, rows) and not arrays.same_view(y, rows):
         raise ArgumentError("out overlaps x in part. Pass x itself to work in place, or separate memory.")
-    again = None if 0 in shape else backend.norm(rows, weight, bias, float(eps), center, y)
-    return replay.remember(key, again, arrays.result(y, x, out))
+    gain, shift = reads.get("weight"), reads.get("bias")
+    again = None if 0 in shape else backend.norm(rows, gain, shift, float(eps), center, y)
+    return replay.remember(key, again, x, weight, bias, out, y)
 
 
 def _check_dense(x_shape: tuple[int, ...], w_shape: tuple[int, ...], activations: Rule) -> None:

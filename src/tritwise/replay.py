@@ -9,14 +9,21 @@ from functools import partial
 from typing import Any
 
 import numpy as np
+from numpy.lib.array_utils import byte_bounds
 
+from tritwise import arrays
 from tritwise.backends.base import Replay
 from tritwise.backends.cpu.memory import address_of
 from tritwise.matrix import PackedMatrix
 
 CAPACITY = 4096
+HUGE_BYTES = 4 << 20  # from here NumPy asks for huge pages, which are far quicker to touch than PyTorch's
+ABSENT = (), 0
 
-_known: dict[Hashable, tuple[Replay, Callable[[], Any]]] = {}
+# With a call goes what allocates its result, or else for x, w and bias the distances from that operand to
+# `out` at which the two could share a byte.
+_known: dict[Hashable, tuple[Replay, Any]] = {}
+_tensor_types: set[type] = set()
 
 
 def _form(value: Any) -> tuple[Hashable, int]:
@@ -26,39 +33,71 @@ def _form(value: Any) -> tuple[Hashable, int]:
         return (value.shape, value.strides, value.dtype), address_of(value)
     if kind is PackedMatrix:
         return value.packed.form
-    torch = sys.modules.get("torch")
-    if torch and kind in (torch.Tensor, torch.nn.Parameter) and value.is_cpu and not value.is_neg():
+    if (kind in _tensor_types or _is_plain_tensor(kind)) and value.is_cpu and not value.is_neg():
         try:
-            if (at := value.data_ptr()) and not (value.requires_grad and torch.is_grad_enabled()):
+            if (at := value.data_ptr()) and not (
+                value.requires_grad and sys.modules["torch"].is_grad_enabled()
+            ):
                 return (value.shape, value.stride(), value.dtype), at
         except RuntimeError:  # it has no strides or no storage
             pass
     return None, 0
 
 
-def attempt(settings: Hashable, x: Any, w: Any, bias: Any) -> tuple[Any, Hashable]:
+def _is_plain_tensor(kind: type) -> bool:
+    if torch := sys.modules.get("torch"):
+        _tensor_types.update((torch.Tensor, torch.nn.Parameter))
+    return kind in _tensor_types
+
+
+def attempt(settings: Hashable, x: Any, w: Any, bias: Any, out: Any) -> tuple[Any, Hashable]:
     """The result if a call like this is known; else None, and the key to `remember` it by."""
     x_form, x_at = _form(x)
-    w_form, w_at = ((), 0) if w is None else _form(w)
-    bias_form, bias_at = ((), 0) if bias is None else _form(bias)
-    key = settings, x_form, w_form, bias_form
+    w_form, w_at = ABSENT if w is None else _form(w)
+    bias_form, bias_at = ABSENT if bias is None else _form(bias)
+    out_form, out_at = ABSENT if out is None else _form(out)
+    key = settings, x_form, w_form, bias_form, out_form, out is x
     if known := _known.get(key):
-        y = known[1]()
-        if known[0](x_at, address_of(y) if type(y) is np.ndarray else y.data_ptr(), bias_at, w_at):
-            return y, key
+        replay, more = known
+        if out is None:
+            y = more()
+            if replay(x_at, address_of(y) if type(y) is np.ndarray else y.data_ptr(), bias_at, w_at):
+                return y, key
+        elif (
+            not (out_at - x_at in more[0] or out_at - w_at in more[1] or out_at - bias_at in more[2])
+            and (type(out) is not np.ndarray or out.flags.writeable)
+            and replay(x_at, out_at, bias_at, w_at)
+        ):
+            return arrays.result(None, x, out), key
     return None, None if None in key else key
 
 
-def remember(key: Hashable, replay: Replay | None, y: Any) -> Any:
-    """Note how to repeat the call that gave `y`, and pass `y` on."""
+def remember(key: Hashable, replay: Replay | None, x: Any, w: Any, bias: Any, out: Any, y: Any) -> Any:
+    """Note how to repeat the call that gave the back end's array `y`, and give the caller's result."""
+    result = arrays.result(y, x, out)
     if key is not None and replay is not None:
         if len(_known) >= CAPACITY:
             _known.clear()
-        if type(y) is np.ndarray:
-            _known[key] = replay, partial(np.empty, y.shape, y.dtype)
+        if out is None:
+            _known[key] = replay, _allocator(result, y)
         else:
-            _known[key] = (
-                replay,
-                partial(sys.modules["torch"].empty, *y.shape, dtype=y.dtype, device=y.device),
-            )
-    return y
+            _known[key] = replay, [_clashes(each, y) for each in (None if out is x else x, w, bias)]
+    return result
+
+
+def _allocator(result: Any, y: np.ndarray) -> Callable[[], Any]:
+    empty = partial(np.empty, y.shape, y.dtype)
+    if type(result) is np.ndarray:
+        return empty
+    if y.nbytes >= HUGE_BYTES:
+        return lambda: arrays.as_tensor(empty())
+    return partial(sys.modules["torch"].empty, *y.shape, dtype=result.dtype, device=result.device)
+
+
+def _clashes(operand: Any, y: np.ndarray) -> range:
+    if operand is None or type(operand) is PackedMatrix:
+        return range(0)
+    (low, high), (y_low, y_high) = (
+        [bound - address_of(array) for bound in byte_bounds(array)] for array in (arrays.to_host(operand), y)
+    )
+    return range(low - y_high + 1, high - y_low)

@@ -194,3 +194,22 @@ def test_a_packed_matrix_survives_pickling():
 def test_import_loads_no_toolchain():
     code = "import sys, tritwise; print(*{'numba', 'torch', 'triton', 'wgpu', 'scipy'} & set(sys.modules))"
     assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == ""
+
+
+@pytest.mark.parametrize("wrap", [np.asarray, torch.from_numpy])
+@pytest.mark.parametrize("step", [1, -1])
+def test_a_repeated_call_still_checks_out(wrap, step):
+    memory = np.random.default_rng(0).standard_normal(256, np.float32)
+    step = 1 if wrap is torch.from_numpy else step  # tensors have no negative strides
+    w, x = wrap(np.eye(16, dtype=np.float32)), wrap(memory[64:80][::step])
+    for start in 0, 48, 80, 200:
+        out = wrap(memory[start : start + 16])
+        assert tw.linear(x, w, out=out) is out
+        np.testing.assert_array_equal(out, x)
+    for start in 49, 64, 79:
+        with pytest.raises(tw.ArgumentError, match="overlaps x"):
+            tw.linear(x, w, out=wrap(memory[start : start + 16]))
+    if wrap is np.asarray:
+        out.flags.writeable = False
+        with pytest.raises(tw.ArgumentError, match="read-only"):
+            tw.linear(x, w, out=out)

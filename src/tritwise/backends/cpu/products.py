@@ -14,12 +14,11 @@ from tritwise.backends.cpu.panels import Layout
 from tritwise.backends.cpu.simd.floats import BF16, F32, KINDS
 from tritwise.backends.cpu.simd.isa import ISA, LANES
 from tritwise.backends.cpu.simd.tile import PANEL, RUN, Tile
-from tritwise.backends.cpu.tiles import MULTIPLIES_TRITS, TILES
+from tritwise.backends.cpu.tiles import LOOK_UP_TOKENS, MANY_TOKENS, MULTIPLIES_TRITS, TILES
 from tritwise.plan import Gate, Rule
 
 RULES = {"float": prepare.LIMBS, "int8": prepare.PER_RUN, "int8_per_token": prepare.PER_TOKEN}
 GATES = {None: epilogue.NO_GATE, "silu": epilogue.SILU, "relu2": epilogue.RELU2}
-MANY_TOKENS = 24  # from here on, spreading the codes to bytes pays
 BAND_BYTES = 160 << 10  # of spread codes in a unit, for an L2 cache of 512 KiB or more
 TABLE_PANELS = 80  # in a band of look-ups, whose sums must stay in that cache too
 MIN_TABLE_ROWS = 192  # fewer do not repay building the tables
@@ -67,26 +66,25 @@ def matrix_fields(w: int, layout: Layout) -> tuple[int, ...]:
 
 def add_packed(job: Job, x: Input, w: int, layout: Layout, rule: Rule, out: Output) -> None:
     """Rows go in batches whose activations fit the L3 cache, each by the kernel that suits its size."""
-    tile_rows = tables.HALF if rule == "float" else tables.TOKENS
     batch = PREPARED_BYTES // (layout.padded_columns * (4 if rule == "float" else 2))
     batch = max(12, batch // 96 * 96 or batch)  # whole tiles, of either kernel
     for first in range(0, x.count, batch):
         count = min(batch, x.count - first)
-        # A tile of look-ups costs the same however few of its tokens are used.
-        looked_up = (
-            min(count, (count + tile_rows // 2 - 1) // tile_rows * tile_rows)
-            if _tabulates(layout, rule)
-            else 0
-        )
+        looked_up = _looked_up(layout, rule, count)
         for add, start, rows in (_add_tables, 0, looked_up), (_add_dots, looked_up, count - looked_up):
             if rows:
                 add(job, x.part(first + start, rows), w, layout, rule, out.below(first + start))
 
 
-def _tabulates(layout: Layout, rule: Rule) -> bool:
+def _looked_up(layout: Layout, rule: Rule, count: int) -> int:
+    """How many of the rows go through tables. A tile of those costs the same however few it holds."""
     shape = layout.block >= 2 * tables.PASS and layout.rows >= MIN_TABLE_ROWS
     slower = MULTIPLIES_TRITS and layout.bits == 2 and rule != "float"
-    return layout.signs and not slower and shape and layout.columns <= MAX_TABLE_COLUMNS
+    if slower or not (layout.signs and shape and layout.columns <= MAX_TABLE_COLUMNS):
+        return 0
+    tile_rows, limbs = (tables.HALF, prepare.LIMB_COUNT) if rule == "float" else (tables.TOKENS, 1)
+    rest = count % tile_rows
+    return count if rest * limbs > LOOK_UP_TOKENS[layout.bits] else count - rest
 
 
 def _source(job: Job, x: Input, layout: Layout, rule: Rule, rows: int, nbytes: int) -> prepare.Source:

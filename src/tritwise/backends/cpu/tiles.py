@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from tritwise.backends.cpu.simd.isa import ISA
+from tritwise.backends.cpu.simd.isa import CPU_NAME, ISA
 
 
 class Tiles(NamedTuple):
@@ -24,5 +24,11 @@ TILES = {
 # With a byte dot product and 32 registers, multiplying trits by int8 beats looking the sums up. In every
 # other case of many tokens, the look-ups win.
 MULTIPLIES_TRITS = ISA.dot in ("vpdpbusd", "sdot") and ISA.registers == 32
+
+# A tile of look-ups takes as long as this many tokens of dot products, for each width of code.
+LOOK_UP_TOKENS = {1: 24, 2: 36} if MULTIPLIES_TRITS else {1: 16, 2: 16}
+
+# From here on, spreading the codes to bytes pays. Zen 5 unpacks them on ports that would otherwise idle.
+MANY_TOKENS = 72 if CPU_NAME == "znver5" else 24
 
 MAX_PANELS = max(TILES.streaming.values())  # matrices are padded to whole tiles
