@@ -12,10 +12,10 @@ class Tiles(NamedTuple):
     attention: dict[int, int]  # vectors of keys or values for each count of queries
 
 
-# By lanes and registers. The first was tuned on Sapphire Rapids and the second on Zen 3; the others
-# only fill their registers.
+# By lanes and registers. The first was tuned on Zen 5 and the second on Zen 3; the others only
+# fill their registers.
 TILES = {
-    (16, 32): Tiles({1: 4, 2: 4, 3: 4, 4: 4}, (6, 4), {1: 8, 2: 6, 4: 6}, {2: 4, 4: 4, 6: 4}),
+    (16, 32): Tiles({1: 4, 2: 4, 3: 4, 4: 4}, (6, 4), {1: 4, 2: 4, 4: 6}, {2: 4, 4: 4, 6: 4}),
     (8, 16): Tiles({1: 2, 2: 2, 3: 2, 4: 2}, (6, 1), {1: 6, 2: 4, 4: 2}, {2: 4, 4: 2, 6: 2}),
     (4, 32): Tiles({1: 2, 2: 2, 3: 1, 4: 1}, (6, 1), {1: 8, 2: 6, 4: 4}, {2: 8, 4: 4, 6: 4}),
     (4, 16): Tiles({1: 1, 2: 1, 3: 1, 4: 1}, (3, 1), {1: 4, 2: 4, 4: 2}, {2: 4, 4: 2, 6: 2}),

@@ -39,7 +39,6 @@ from tritwise.backends.cpu.simd.vector import (
 )
 
 PAIR = 2 * LANES  # columns in a step
-AHEAD = 512
 BAND = 48  # rows of weights in a unit: whole tiles, and whole vectors of output
 TAILS, PARTS, SUMS = 0, 2048, 4096  # offsets in scratch
 SCRATCH_BYTES = SUMS + 4 * 4 * BAND
@@ -50,6 +49,11 @@ class DenseTile(Static):
     kind: int
     tokens: int
     rows: int
+
+    @property
+    def ahead(self) -> int:
+        """How far each row is prefetched; tuned on Zen 5."""
+        return max(1536, 6144 // self.rows)
 
 
 DenseProduct: Any = joined_record(
@@ -86,15 +90,21 @@ def _copy_tails(target: int, w: int, apart: int, rows: int, nbytes: int) -> None
 
 
 @inline
-def _tile_sums(tile: DenseTile, a: DenseProduct, w: int, apart: int, x: int, scratch: int) -> None:
+def _tile_sums(
+    tile: DenseTile, a: DenseProduct, w: int, apart: int, coming: int, x: int, scratch: int
+) -> None:
+    """`coming` is the first row of the next tile, which is prefetched as these rows end."""
     size = 2 if tile.kind in (BF16, F16) else 4
     whole, x_apart = a.columns // PAIR * PAIR, 4 * a.padded
     if whole < a.columns:
         _copy_tails(scratch + TAILS, w + size * whole, apart, tile.rows, size * (a.columns - whole))
     sums = zeros(float32, tile.tokens, tile.rows, LANES)
     for k in range(0, whole, PAIR):
+        wanted = size * k + tile.ahead
+        wanted += w if wanted < size * a.columns else coming - size * a.columns
         for row in range(tile.rows):
-            prefetch(w + size * k + row * apart + AHEAD)
+            for line in range(0, size * PAIR, 64):
+                prefetch(wanted + row * apart + line)
         sums = _step(tile, sums, w + size * k, apart, x + 4 * k, x_apart)
     if whole < a.columns:
         sums = _step(tile, sums, scratch + TAILS, 4 * PAIR, x + 4 * whole, x_apart)
@@ -122,7 +132,8 @@ def dense_product(tile: DenseTile) -> Kernel:
                 for turn in range(tiles + left_over):
                     i, spacing = (turn, tiles) if turn < tiles else (count - 1 - (turn - tiles), 0)
                     w = a.w + (start + i) * a.w_row_stride
-                    _tile_sums(tile, a, w, spacing * a.w_row_stride, x, scratch)
+                    coming = w + (1 if turn + 1 < tiles else BAND - turn) * a.w_row_stride
+                    _tile_sums(tile, a, w, spacing * a.w_row_stride, coming, x, scratch)
                     for token in range(tile.tokens):
                         for j in range(tile.rows):
                             part = load(float32, scratch + PARTS + 4 * LANES * (token * tile.rows + j), LANES)
