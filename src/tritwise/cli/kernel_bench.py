@@ -9,7 +9,7 @@ import numpy as np
 from ml_dtypes import bfloat16
 from rich import box
 from rich.console import Console
-from rich.table import Table
+from rich.table import Column, Table
 
 from tritwise.backends import get_backend
 from tritwise.backends.reference import kernels
@@ -101,8 +101,8 @@ def _numpy_layer_norm(x: np.ndarray) -> np.ndarray:
 
 
 def _show(report: dict[str, Any]) -> None:
-    table = Table("Kernel", box=box.SIMPLE_HEAD)
-    for heading in "Time, us", "NumPy f32, us", "Speed-up", "Of bandwidth":
+    table = Table(Column("Kernel", no_wrap=True), box=box.SIMPLE_HEAD, pad_edge=False)
+    for heading in "us", "NumPy, us", "Speed-up", "Of bandwidth":
         table.add_column(heading, justify="right")
     for row in report["rows"]:
         ours, theirs, share = row["us"], row["numpy_us"], row["bandwidth_share"]
@@ -110,5 +110,5 @@ def _show(report: dict[str, Any]) -> None:
             row["kernel"], f"{ours:,.0f}", f"{theirs:,.0f}", f"{theirs / ours:.1f}x", share and f"{share:.0%}"
         )
     print(f"{report['device']}: {report['hardware']}. Memory reads at {report['read_gb_s']:.0f} GB/s.")
-    print(f"Weights are {N} x {K}, and never in cache for up to four rows. NumPy runs on the CPU.")
+    print(f"Weights are {N} x {K}, and never in cache for up to four rows. NumPy uses float32 on the CPU.")
     Console().print(table)

@@ -47,11 +47,11 @@ class States:
     def add_stage(
         self, job: Job, op: DeltaNet, qkvz: Rows, rates: Rows, out: Rows, rows: int, segments: int
     ) -> None:
-        arguments = kernels.Recurrence(
+        arguments = kernels.Recurrence._make((
             *qkvz[:2], *rates[:2], *out[:2], op.key_heads, op.value_heads, op.run, op.head_dim,
             *map(self._constants.floats, (op.taps, op.decay, op.decay_bias)), *self._constants.norm(op.norm),
             self._offsets[op], kernels.head_bytes(op.head_dim), address_of(self._segments), segments,
-        )  # fmt: skip
+        ))  # fmt: skip
         cost = 2 * op.head_dim**2 * (3 + rows // segments)
         job.add(
             compiled(kernels.delta_net),

@@ -25,7 +25,8 @@ def delta_net(op: DeltaNet, qkvz: np.ndarray, rates: np.ndarray, state: State) -
     """The outputs for consecutive tokens of one sequence, and the state after the last."""
     count = len(qkvz)
     window = np.concatenate([state.history, qkvz[:, : op.channels]])
-    mixed = kernels.silu(sum(window[tap : tap + count] * op.taps[tap] for tap in range(CONVOLUTION_TAPS)))
+    terms = [window[tap : tap + count] * op.taps[tap] for tap in range(CONVOLUTION_TAPS)]
+    mixed = kernels.silu(np.sum(terms, axis=0))
     q, k, v = np.split(mixed.reshape(count, -1, op.head_dim), [op.key_heads, 2 * op.key_heads], axis=1)
     key_head = np.arange(op.value_heads) // op.run % op.key_heads
     q, k = _unit(q)[:, key_head] / np.sqrt(op.head_dim), _unit(k)[:, key_head]
@@ -34,7 +35,8 @@ def delta_net(op: DeltaNet, qkvz: np.ndarray, rates: np.ndarray, state: State) -
     kept = np.exp(op.decay * np.logaddexp(0, alpha + op.decay_bias))  # [T, value_heads]
     strength = kernels.sigmoid(beta)
 
-    memory, out = state.memory, np.empty(v.shape)
+    memory = state.memory
+    out: np.ndarray = np.empty(v.shape)
     for t in range(count):
         memory = memory * kept[t, :, None, None]
         change = strength[t, :, None] * (v[t] - np.einsum("hk,hkv->hv", k[t], memory))

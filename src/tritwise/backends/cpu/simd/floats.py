@@ -155,5 +155,5 @@ def exp(x: Vec) -> Vec:
 
 
 @inline
-def sigmoid(x: Vec) -> Vec:
+def sigmoid(x: Any) -> Any:
     return 1.0 / (exp(0.0 - x) + 1.0)
