@@ -1,6 +1,6 @@
 """Paths, folders and Hub names. The Hub is a stand-in here; `tests/oracles` uses the real one."""
 
-import fnmatch
+import errno
 import shutil
 from types import SimpleNamespace
 
@@ -35,14 +35,11 @@ class FakeHub:
         )
 
     def hf_hub_download(self, repo, filename, **_):
+        if self.interrupt and filename.endswith(".safetensors"):
+            raise self.interrupt
         return shutil.copy(self.repo / filename, self.snapshot)
 
-    def snapshot_download(self, repo, allow_patterns, **_):
-        for pattern in allow_patterns:
-            for name in fnmatch.filter([path.name for path in self.repo.iterdir()], pattern):
-                self.hf_hub_download(repo, name)
-                if self.interrupt:
-                    raise ConnectionError("reset\nby peer")
+    def snapshot_download(self, repo, local_files_only, **_):
         return self.snapshot
 
     def downloaded(self):
@@ -142,8 +139,11 @@ def test_shards_come_with_their_companions_after_an_interruption(llama, hub):
     wanted = {path.name for path in hub.repo.iterdir()}
     for name in ("pytorch_model.bin", "consolidated.safetensors", "modeling.py"):
         (hub.repo / name).touch()
-    hub.interrupt = True
+    hub.interrupt = OSError(errno.ENOSPC, "No space left on device")
+    assert_refused("org/repo", "No space", "HF_HOME")
+    hub.interrupt = ConnectionError("reset\nby peer")
     assert_refused("org/repo", "download failed", "reset by peer")
+    assert "tokenizer.json" in hub.downloaded()
     hub.interrupt = False
     assert assert_holds("org/repo", llama).folder == hub.snapshot
     assert hub.downloaded() == wanted

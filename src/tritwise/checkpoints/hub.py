@@ -1,14 +1,12 @@
 """Models on the Hugging Face Hub: `org/repo[@revision][:file or type]`, or a short name."""
 
-import glob
+import errno
 import hashlib
 import json
 import re
-from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 import huggingface_hub as hub  # loads its parts on first use
 
@@ -41,6 +39,7 @@ NAME = re.compile(
     r"(?P<repo>\w[\w.-]*(?:/\w[\w.-]*)?)(?:@(?P<revision>\w[\w./-]*))?(?::(?P<wanted>.+))?", re.ASCII
 )
 TIMEOUT_SECONDS = 15
+DISK_ERRORS = (errno.ENOSPC, errno.EACCES, errno.EPERM, errno.EROFS, errno.ENOENT, errno.ENOTDIR)
 
 
 @dataclass(frozen=True)
@@ -99,24 +98,32 @@ def _recall(receipt: Path) -> Path | None:
 
 
 def _download(name: HubName, available: list[str]) -> list[Path]:
-    def get(download: Callable[..., Any], **which: Any) -> Path:
-        try:
-            return Path(download(name.repo, revision=name.revision, **which))
-        except Exception as error:
-            raise Problem(f"the download failed ({_reason(error)})") from error
+    """One file at a time: `snapshot_download` uses threads, which Ctrl-C would have to wait for."""
+    paths: dict[str, Path] = {}
+    revision = name.revision
+
+    def get(file: str) -> Path:
+        nonlocal revision
+        if file not in paths:
+            try:
+                paths[file] = Path(hub.hf_hub_download(name.repo, filename=file, revision=revision))
+            except Exception as error:
+                local = isinstance(error, OSError) and error.errno in DISK_ERRORS
+                advice = ". Set HF_HOME to a folder that has room and may be written" if local else ""
+                raise Problem(f"the download failed ({_reason(error)}){advice}") from error
+            revision = paths[file].parents[file.count("/")].name  # the rest must be of the same commit
+        return paths[file]
 
     files = choose(available, name.wanted)
     if not files[0].lower().endswith(".gguf"):
         if CONFIG not in available:
             raise Problem(f"it has no {CONFIG}")
-        describe(
-            get(hub.hf_hub_download, filename=CONFIG)
-        )  # refuses an unknown model before its weights come
-        if files == [INDEX]:
-            files += shard_names(get(hub.hf_hub_download, filename=INDEX))
-        files += [file for file in COMPANIONS if file in available]
-    folder = get(hub.snapshot_download, allow_patterns=[glob.escape(file) for file in files])
-    return [folder / file for file in files]
+        describe(get(CONFIG))  # refuses an unknown model before its weights come
+        companions = [file for file in COMPANIONS if file in available]
+        for file in companions:  # first, so that a download that broke off never looks whole
+            get(file)
+        files += (shard_names(get(INDEX)) if files == [INDEX] else []) + companions
+    return [get(file) for file in files]
 
 
 def _from_cache(name: HubName, cause: Exception) -> Path:
