@@ -1,4 +1,5 @@
 import json
+import os
 import subprocess
 import sys
 
@@ -57,6 +58,13 @@ def test_run_reads_a_piped_prompt(file, model):
     command = [*COMMAND, "run", file, "-n", "5", "--temperature", "0", *ON_CPU]
     done = subprocess.run(command, input="é\r\nb\r\n".encode("utf-8-sig"), capture_output=True, check=True)
     assert done.stdout.decode().splitlines() == (model.generate("é\nb", 5, temperature=0) + "\n").splitlines()
+
+
+def test_piped_output_is_utf8_whatever_the_code_page(file, model):
+    command = [*COMMAND, "run", file, "a", "-n", "40", "--seed", "1", *ON_CPU]
+    done = subprocess.run(command, capture_output=True, env=os.environ | {"PYTHONIOENCODING": "cp1252"})
+    expected = model.generate("a", 40, seed=1)
+    assert not expected.isascii() and done.stdout.decode().splitlines() == f"{expected}\n".splitlines()
 
 
 def test_perplexity_of_a_file_as_windows_saves_it(tritwise, file, model, tmp_path):

@@ -45,12 +45,12 @@ def _options(
 
 
 def main() -> None:
-    if isinstance(sys.stdout, io.TextIOWrapper):  # a model may write what the terminal cannot show
-        sys.stdout.reconfigure(errors="replace")
+    if isinstance(sys.stdout, io.TextIOWrapper):  # a terminal shows what it can, and a file gets all of it
+        sys.stdout.reconfigure(encoding=None if sys.stdout.isatty() else "utf-8", errors="replace")
     gc.set_threshold(100_000)  # loading makes many objects and no garbage: collecting costs it 0.2 s
     show_compilation()
     try:
-        app(prog_name="tritwise")
+        app(prog_name="tritwise", windows_expand_args=False)  # or * and $HOME in a prompt would be expanded
     except (TritwiseError, OSError, MemoryError) as error:
         print_error(error)
         sys.exit(1)
