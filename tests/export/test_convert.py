@@ -4,7 +4,6 @@ from dataclasses import replace
 
 import gguf
 import numpy as np
-import peft
 import pytest
 import torch
 
@@ -189,6 +188,7 @@ def test_the_rule_is_recorded_even_where_it_would_be_inferred_otherwise(out):
 
 
 def test_models_that_a_file_cannot_hold_are_refused(out):
+    peft = pytest.importorskip("peft")
     model = random_model("llama", "ternary")
     diverged = copy.deepcopy(model)
     diverged.model.norm.weight.data[0] = torch.nan

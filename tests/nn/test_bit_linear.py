@@ -20,6 +20,7 @@ RECIPES = [
     (48, {"group_size": 16}),
     (77, {"kind": "binary", "scale_dtype": torch.float16}),
     (384, {"kind": "binary", "group_size": 32}),
+    (48, {"kind": "binary", "group_size": 16}),
     (256, {"activations": "float", "group_size": 64}),
 ]
 

@@ -1,5 +1,6 @@
 import copy
 import io
+import sys
 
 import numpy as np
 import pytest
@@ -15,6 +16,8 @@ from tests.support.containers import write_packed_bitnet
 from tests.support.models import as_bitnet, logits, random_model, worst_error
 from tritwise.coded import CodedMatrix
 from tritwise.nn import BitLinear, PackedLinear, pack_model, use_bitlinear
+from tritwise.nn.head import Head
+from tritwise.torch_ops import on_cpu, packed
 
 IDS = list(range(3, 20))
 
@@ -56,6 +59,66 @@ def test_wide_codes_with_minimums(on):
     layer.load_state_dict(PackedLinear.from_matrix(tw.PackedMatrix(matrix)).state_dict())
     layer(x).sum().backward()
     assert error(x.grad[0].cpu(), torch.from_numpy(matrix.dequantize()).sum(0)) < 1e-6
+
+
+@pytest.mark.parametrize(
+    ("columns", "kind", "group"),
+    [
+        (77, "ternary", None),
+        (400, "ternary", 128),
+        (400, "binary", 128),
+        (72, "binary", 16),
+        (96, "ternary", 48),
+    ],
+)
+def test_the_floats_of_the_backward_pass_are_the_weights(on, columns, kind, group):
+    layer = PackedLinear.from_matrix(tw.quantize(torch.randn(45, columns, device=on), kind, group))
+    for dtype in torch.bfloat16, torch.float32, torch.float16:
+        expected = torch.from_numpy(layer.matrix.dequantize()).to(on, dtype)
+        assert torch.equal(layer.to(dtype).weight.floats(), expected)
+
+
+def test_autocast_and_gradients_agree_with_the_op(on):
+    layer, x = layer_on(on).requires_grad_(), torch.randn(3, 11, 256, device=on, requires_grad=True)
+    with torch.autocast(on, torch.bfloat16):
+        ours = layer(x)
+        with torch.no_grad():
+            assert torch.equal(layer(x), ours)
+    op = packed.packed_linear(x, *packed.flatten(layer.matrix), layer.bias, layer.activations, torch.bfloat16)
+    grads = (torch.autograd.grad(y.relu_().sum(), [x, layer.bias]) for y in (ours, op))
+    assert torch.equal(ours, op) and all(map(torch.equal, *grads))
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="elsewhere layers always use our own threads")
+def test_layers_run_on_pytorchs_threads_if_there_are_as_many(monkeypatch):
+    layer, x = pack_model(BitLinear(256, 2048)), torch.randn(33, 256)
+    pool, teams, before = on_cpu._pytorchs_pool(), [], (torch.get_num_threads(), tw.get_threads())
+    parallel = pool._parallel
+    monkeypatch.setattr(
+        pool, "_parallel", lambda *arguments: (teams.append(arguments[2]), parallel(*arguments))
+    )
+    try:
+        for theirs, ours in (2, 2), (1, 2), (3, 3):
+            torch.set_num_threads(theirs)
+            tw.set_threads(ours)
+            assert torch.equal(layer(x), tw.linear(x, layer.matrix, None, layer.activations))
+    finally:
+        torch.set_num_threads(before[0])
+        tw.set_threads(before[1])
+    assert teams == [2, 3]
+
+
+def test_a_float_head_keeps_its_weights_and_its_results():
+    model = pack_model(random_model("qwen3", "ternary"))
+    head = model.lm_head
+    assert type(head) is Head and head.weight is model.get_input_embeddings().weight
+    x = torch.randn(1, 1, head.in_features)
+    expected = nn.functional.linear(x, head.weight)
+    with torch.no_grad():
+        assert torch.equal(head(x), tw.linear(x, head.weight)) and error(head(x), expected) < 1e-6
+    assert head(x).requires_grad and torch.equal(head(x), expected)
+    assert type(pack_model(random_model("qwen3", "ternary"), skip="lm_head").lm_head) is nn.Linear
+    assert type(pack_model(random_model("qwen3")).lm_head) is nn.Linear
 
 
 @pytest.mark.parametrize(
@@ -127,7 +190,7 @@ def test_transformers_layers_with_bias_and_norm(kind):
     layer.rms_norm.weight.data.uniform_()
     x = torch.randn(5, 256)
     with torch.compiler.set_stance("force_eager"):
-        assert isinstance(packed := pack_model(layer), PackedLinear) and error(packed(x), layer(x)) < 1e-5
+        assert isinstance(ours := pack_model(layer), PackedLinear) and error(ours(x), layer(x)) < 1e-5
 
 
 @pytest.mark.parametrize("linear_class", [None, "autobitlinear"])

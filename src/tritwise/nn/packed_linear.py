@@ -7,7 +7,6 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from tritwise import ops
 from tritwise.backends.recipe import WHOLE, Recipe
 from tritwise.coded import CodedMatrix
 from tritwise.errors import DTypeError, FormatError, ShapeError
@@ -16,7 +15,7 @@ from tritwise.nn import state
 from tritwise.nn.weight_view import WeightView, refuse_change
 from tritwise.plan import Rule
 from tritwise.torch_ops import master, packed
-from tritwise.torch_ops.library import autocast_type, helpers, is_traced
+from tritwise.torch_ops.library import helpers
 from tritwise.torch_ops.operands import check_rule
 
 ZEROS = 0x55  # four ternary codes
@@ -94,14 +93,8 @@ class PackedLinear(nn.Linear):
         """Nothing here is trained."""
 
     def forward(self, input: Tensor) -> Tensor:
-        x, bias = input if self.norm is None else self.norm(input), self.bias
-        dtype = autocast_type(x)
-        needs_grad = torch.is_grad_enabled() and (
-            x.requires_grad or (bias is not None and bias.requires_grad)
-        )
-        if needs_grad or dtype is not x.dtype or is_traced(x):
-            return packed.packed_linear(x, *packed.flatten(self.matrix), bias, self.activations, dtype)
-        return ops.linear(x, self.matrix, bias, self.activations)  # spares decoding the dispatcher's time
+        x = input if self.norm is None else self.norm(input)
+        return packed.linear(x, self.matrix, self.bias, self.activations)
 
     def extra_repr(self) -> str:
         coding = f"bits={self.matrix.bits}, group_size={self.matrix.group_size}"

@@ -12,6 +12,7 @@ from tritwise.errors import ArgumentError, DTypeError
 from tritwise.matrix import PackedMatrix
 from tritwise.nn.bit_linear import BitLinear, GroupSize
 from tritwise.nn.contents import Contents, host_values, low_bit_contents
+from tritwise.nn.head import Head
 from tritwise.nn.packed_linear import PackedLinear
 from tritwise.plan import Rule
 from tritwise.quantizer import quantize_matrix
@@ -37,9 +38,11 @@ def pack_model(
     Other layers stay, unless `round_to` asks for `tritwise.quantize` on all but the output head. Each
     layer keeps its way of rounding inputs, unless `activations` names one. `skip` holds names or
     patterns of layers to leave, such as "*.down_proj". A lone layer is not changed: use the result.
+    An output head that stays in floats keeps its weights, and decodes on our dense CPU kernel.
     """
 
     def packed(layer: Any, ordinary: bool) -> nn.Module | None:
+        considered.add(layer)
         if isinstance(layer, PackedLinear) or (type(layer) is nn.Linear and layer in tied):
             return None
         contents = low_bit_contents(layer)
@@ -56,7 +59,12 @@ def pack_model(
         return new
 
     tied = _tied_to_embeddings(model)
-    return _swap(model, packed, skip)
+    considered: set[nn.Module] = set()
+    model = _swap(model, packed, skip)
+    head = _head(model)
+    if type(head) is nn.Linear and head in considered and PackedLinear in map(type, model.modules()):
+        head.__class__ = Head
+    return model
 
 
 def use_bitlinear(model: Model, *, skip: Patterns = (), **options: Any) -> Model:
@@ -82,6 +90,10 @@ def _tied_to_embeddings(model: nn.Module) -> set[nn.Module]:
     return {module for module in modules if type(module) is nn.Linear and id(module.weight) in tables}
 
 
+def _head(model: nn.Module) -> nn.Module | None:
+    return getattr(model, "get_output_embeddings", lambda: None)()
+
+
 def _checked(model: Model) -> Model:
     if not isinstance(model, torch.nn.Module):
         raise DTypeError(f"The model is a {type(model).__name__}, but must be a torch.nn.Module.")
@@ -101,7 +113,7 @@ def _swap(model: Any, replacement: Callable[[nn.Module, bool], nn.Module | None]
             raise ArgumentError(f"skip has {pattern!r}, which matches nothing in model.named_modules().")
         skipped.update(child for module in found for child in module.modules())
 
-    head = getattr(model, "get_output_embeddings", lambda: None)()
+    head = _head(model)
     swaps = {}
     for module, each in names.items():
         ordinary = type(module) is nn.Linear and module is not head and "lora_" not in each[0]

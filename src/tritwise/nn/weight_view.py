@@ -30,8 +30,8 @@ class WeightView(Tensor):
         view.matrix = matrix
         return view
 
-    __torch_function__ = torch._C._disabled_torch_function_impl
-    data = property(lambda self: self, refuse_change)  # type: ignore[assignment]
+    __torch_function__: Any = torch._C._disabled_torch_function_impl
+    data: Any = property(lambda self: self, refuse_change)
     __setitem__ = refuse_change
 
     def floats(self) -> Tensor:
@@ -51,5 +51,5 @@ class WeightView(Tensor):
         args, kwargs = tree_map_only(cls, cls.floats, (args, kwargs or {}))
         return func(*args, **kwargs)
 
-    def __repr__(self, *, tensor_contents: Any = None) -> str:
+    def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]
         return f"WeightView({self.matrix!r}, dtype={self.dtype})"

@@ -1,12 +1,14 @@
 """What the ops share: how one is registered, and where its device's helpers are."""
 
 from collections.abc import Callable
+from functools import cache
 from types import ModuleType
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from tritwise import ops
 from tritwise.errors import DeviceError
 
 _LIBRARY = torch.library.Library("tritwise", "DEF")
@@ -45,8 +47,22 @@ def is_traced(x: Tensor) -> bool:
 
 def autocast_type(x: Tensor) -> torch.dtype:
     """The type in which `nn.Linear` would give its result."""
-    kind = x.device.type
+    kind = "cpu" if x.is_cpu else x.device.type
     return torch.get_autocast_dtype(kind) if kind != "meta" and torch.is_autocast_enabled(kind) else x.dtype
+
+
+def linear_at_once(x: Tensor, w: Any, bias: Tensor | None, activations: Any) -> Tensor:
+    """`tritwise.linear` for a call that PyTorch need not see, without the dispatcher's time."""
+    return (_cpu_linear() if x.is_cpu else ops.linear)(x, w, bias, activations)
+
+
+@cache
+def _cpu_linear() -> Callable:
+    return helpers("cpu").linear
+
+
+def needs_grad(*tensors: Tensor | None) -> bool:
+    return torch.is_grad_enabled() and any(each is not None and each.requires_grad for each in tensors)
 
 
 def as_rows(x: Tensor) -> Tensor:

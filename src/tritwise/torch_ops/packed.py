@@ -11,12 +11,24 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
+from torch.autograd.function import once_differentiable
 
 from tritwise.backends import get_backend
 from tritwise.backends.base import Backend, Packed
 from tritwise.coded import Coding
 from tritwise.matrix import PackedMatrix
-from tritwise.torch_ops.library import as_rows, define, helpers, multiply, sum_of_rows
+from tritwise.torch_ops.library import (
+    as_rows,
+    as_type,
+    autocast_type,
+    define,
+    helpers,
+    is_traced,
+    linear_at_once,
+    multiply,
+    needs_grad,
+    sum_of_rows,
+)
 from tritwise.torch_ops.operands import product
 
 
@@ -53,9 +65,13 @@ def _packed_linear_backward(
     grad: Tensor, buffers: list[Tensor], form: list[int], dtype: torch.dtype
 ) -> Tensor:
     """grad @ w. One op, so that a compiler cannot choose to keep the weights as floats."""
-    (backend, w), device = _unflatten(buffers, form), helpers(grad.device.type)
-    working, out = device.working_type(grad.dtype), grad.new_empty(*grad.shape[:-1], form[1], dtype=dtype)
-    multiply(as_rows(grad).to(working), device.dequantize(backend, w, working), as_rows(out))
+    return _input_gradient(grad, *_unflatten(buffers, form), dtype)
+
+
+def _input_gradient(grad: Tensor, backend: Backend, w: Packed, dtype: torch.dtype) -> Tensor:
+    device, out = helpers(grad.device.type), grad.new_empty(*grad.shape[:-1], w.coding.shape[1], dtype=dtype)
+    working = device.working_type(grad.dtype)
+    multiply(as_type(as_rows(grad), working), device.dequantize(backend, w, working), as_rows(out))
     return out
 
 
@@ -64,7 +80,7 @@ def _save(ctx: Any, inputs: tuple, output: Tensor) -> None:
     ctx.buffers, ctx.types = buffers, (x.dtype, None if bias is None else bias.dtype)  # buffers never change
 
 
-@torch.autograd.function.once_differentiable
+@once_differentiable
 def _gradients(ctx: Any, grad: Tensor) -> tuple:
     for_x, _, _, for_bias = ctx.needs_input_grad[:4]
     grad_x = packed_linear_backward(grad, ctx.buffers, ctx.form, ctx.types[0]) if for_x else None
@@ -86,3 +102,31 @@ packed_linear_backward = define(
     _packed_linear_backward,
     lambda grad, buffers, form, dtype: grad.new_empty(*grad.shape[:-1], form[1], dtype=dtype),
 )
+
+
+class _Direct(torch.autograd.Function):
+    """The same without the dispatcher, which takes longer than a small layer does."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, bias: Tensor | None, w: PackedMatrix, settings: tuple) -> Tensor:
+        ctx.matrix, ctx.types = w, (x.dtype, None if bias is None else bias.dtype)
+        return product(w.backend, x, w.packed, bias, *settings)
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, grad: Tensor) -> tuple:
+        w, (for_x, for_bias) = ctx.matrix, ctx.needs_input_grad[:2]
+        grad_x = _input_gradient(grad, w.backend, w.packed, ctx.types[0]) if for_x else None
+        return grad_x, sum_of_rows(grad, ctx.types[1]) if for_bias else None, None, None
+
+
+def linear(x: Tensor, w: PackedMatrix, bias: Tensor | None, activations: str) -> Tensor:
+    """What `PackedLinear` computes."""
+    dtype = autocast_type(x)
+    if is_traced(x):
+        return packed_linear(x, *flatten(w), bias, activations, dtype)
+    if needs_grad(x, bias):
+        return _Direct.apply(x, bias, w, (activations, dtype))
+    if dtype is x.dtype:
+        return linear_at_once(x, w, bias, activations)
+    return product(w.backend, x, w.packed, bias, activations, dtype)

@@ -2,6 +2,7 @@
 
 import struct
 from collections import defaultdict
+from contextvars import ContextVar
 from functools import cache
 from typing import Any, NamedTuple
 
@@ -20,6 +21,8 @@ SHARED_COST = 1 << 17  # a smaller job stays on the calling thread
 INTERRUPT_COST = 1 << 31  # Python gets to see Ctrl-C after about this much
 
 _TAG = 56  # addresses of operands are written as offsets from a high tag until they are known
+
+lent_pool: ContextVar[Pool | None] = ContextVar("lent_pool", default=None)  # serves in place of our own
 
 
 def operand(index: int) -> int:
@@ -88,7 +91,7 @@ class Job:
 
     def run(self, *addresses: int) -> None:
         """The memory at `addresses` must stay alive until this returns."""
-        pool, words = self._pool, self._words
+        pool, words = lent_pool.get() or self._pool, self._words
         with pool.lock:
             for which, word, offset in self._operand_blanks:
                 words[word] = addresses[which] + offset
