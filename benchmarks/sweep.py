@@ -18,7 +18,8 @@ from benchmarks.harness import check
 from tritwise.timing import alternate
 
 TYPES = torch.float32, torch.bfloat16, torch.float16
-TURN_SECONDS = 0.002
+TURN_SECONDS = 0.004
+PAUSE = 0.015  # OpenMP's threads spin for some milliseconds after their work
 
 
 def packed():
@@ -94,7 +95,7 @@ def main():
             ours(), peer()
             count = 1 + int(TURN_SECONDS / (time.perf_counter() - started))
             rivals = {"ours": partial(repeated, ours, count), "peer": partial(repeated, peer, count)}
-            us, peer_us = (t.seconds / count * 1e6 for t in alternate(rivals, 3, 0.004).values())
+            us, peer_us = (t.seconds / count * 1e6 for t in alternate(rivals, 3, PAUSE).values())
             found.append((peer_us / us, name, us))
         print(
             f"{part}: {sum(ratio < 1 for ratio, *_ in found)} of {len(found)} cases are slower than the peer"

@@ -4,8 +4,7 @@ from pathlib import Path
 import pytest
 from hypothesis import settings
 
-from tritwise.backends import get_backend
-from tritwise.errors import DeviceError
+from tests.support.devices import backend_or_skip
 
 settings.register_profile("quick", derandomize=True, deadline=None, max_examples=50, database=None)
 settings.load_profile("quick")
@@ -15,13 +14,8 @@ DEVICES = os.environ.get("TRITWISE_TEST_DEVICES", "cpu,cuda,webgpu").split(",")
 
 @pytest.fixture(scope="session", params=DEVICES)
 def device(request):
-    """Each device that this machine has. CI installs a software GPU, so there WebGPU may not be missing."""
-    try:
-        get_backend(request.param)
-    except DeviceError as error:
-        if request.param == "webgpu" and os.environ.get("CI"):
-            raise
-        pytest.skip(str(error))
+    """Each device that this machine has."""
+    backend_or_skip(request.param)
     return request.param
 
 

@@ -5,6 +5,7 @@ import re
 import pytest
 
 from benchmarks.model_files import model_file
+from tests.support.devices import backend_or_skip
 from tests.support.docs import PAGES, run_examples
 
 OWN_TESTS = {"serving.md", "training.md", "cuda.md"}  # these need more, so tests/server, nn and cuda run them
@@ -12,9 +13,9 @@ WITH_EXAMPLES = [page for page in PAGES if "```python" in page.read_text(encodin
 
 
 @pytest.mark.parametrize("page", [p for p in WITH_EXAMPLES if p.name not in OWN_TESTS], ids=lambda p: p.name)
-def test_examples_run(page, tmp_path, monkeypatch, request):
+def test_examples_run(page, tmp_path, monkeypatch):
     if page.name == "webgpu.md":
-        request.getfixturevalue("webgpu")
+        backend_or_skip("webgpu")
     monkeypatch.chdir(tmp_path)
     tiny = str(model_file(tmp_path, "tiny", "q1_0"))
     assert run_examples(page, {r'(?<=load\()"bonsai[^"]*"': f"{tiny!r}, context=96"})

@@ -1,21 +1,15 @@
-import os
 from dataclasses import replace
 
 import pytest
 
+from tests.support.devices import backend_or_skip
 from tritwise import backends
-from tritwise.errors import DeviceError
 
 
 @pytest.fixture(scope="session", autouse=True)
 def adapter():
-    """The best adapter. CI installs a software one, so there it may not be missing."""
-    try:
-        return backends.get_backend("webgpu").gpu.adapter
-    except DeviceError as error:
-        if os.environ.get("CI"):
-            raise
-        pytest.skip(str(error))
+    """The best adapter."""
+    return backend_or_skip("webgpu").gpu.adapter
 
 
 @pytest.fixture

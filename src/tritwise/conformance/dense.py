@@ -41,8 +41,14 @@ def _linear_transposed(m: int, device: str, rng: Rng) -> None:
     require_close(linear(to_device(x, device).T, to_device(w, device).T), kernels.linear(x.T, w.T))
 
 
-def _rows_alone(dtype: type, k: int, device: str, rng: Rng) -> None:
-    x, w = to_device(activations(rng, 4, k), device), to_device(_normal(rng, (133, k), dtype), device)
+def _linear_batches(shared: int, batches: int, m: int, k: int, device: str, rng: Rng) -> None:
+    x, w = _normal(rng, (shared * batches, m, k)), _normal(rng, (batches, 70, k), bfloat16)
+    require_close(linear(to_device(x, device), to_device(w, device)), kernels.linear(x, w))
+
+
+def _rows_alone(dtype: type, k: int, flip: bool, device: str, rng: Rng) -> None:
+    x, w = to_device(activations(rng, 4, k), device), _normal(rng, (133, k), dtype)
+    w = to_device(w.T.copy(), device).T if flip else to_device(w, device)
     alone = np.stack([to_host(linear(x[row], w)) for row in range(4)])
     for m in 2, 3, 4:
         require(np.array_equal(to_host(linear(x[:m], w)), alone[:m]), f"{m} rows differ from each alone")
@@ -96,6 +102,14 @@ def _norm(center: bool, shape: tuple[int, ...], dtype: type, step: int, device: 
         require_close(both, kernels.norm(x, weight, None, 1e-5, center), NORM_ERROR)
 
 
+def _norm_transposed(dtype: type, device: str, rng: Rng) -> None:
+    x = _normal(rng, (3, 45, 37), dtype)
+    with guarded(x, device, 1) as both:
+        rows = both[1].T
+        layer_norm(rows, out=rows)
+        require_close(rows, kernels.norm(x[1].T, None, None, 1e-5, True), NORM_ERROR)
+
+
 def _norm_far_mean(k: int, device: str, rng: Rng) -> None:
     x = _normal(rng, (5, k)) + np.float32(1000)
     error = np.abs(to_host(layer_norm(to_device(x, device))) - kernels.norm(x, None, None, 1e-5, True)).max()
@@ -122,10 +136,14 @@ def cases() -> Iterator[Case]:
         for shape in (1, 1, 1), (1, 7, 1001), (3, 260, 2048), (4, 50, 9000), (9, 33, 75), (130, 140, 520):
             yield case("dense", _linear, dtype, *shape)
         for k in 1000, 4096:
-            yield case("dense", _rows_alone, dtype, k)
+            yield case("dense", _rows_alone, dtype, k, False)
         yield case("dense", _linear_views, np.float32, dtype, 3, 1)
         yield case("dense", _linear_views, dtype, dtype, 21, 1)
     yield case("dense", _linear_views, np.float16, bfloat16, 2, 2)
+    yield case("dense", _rows_alone, bfloat16, 50, False)
+    yield case("dense", _rows_alone, bfloat16, 300, True)
+    for sizes in (1, 200, 3, 130), (2, 2, 300, 40):
+        yield case("dense", _linear_batches, *sizes)
     for m in 4, 40:
         yield case("dense", _linear_transposed, m)
         yield case("dense", _linear_non_finite, m)
@@ -144,5 +162,7 @@ def cases() -> Iterator[Case]:
         for dtype in TYPES:
             yield case("norm", _norm, center, (2, 3, 2, 2, 50), dtype, 2)
         yield case("norm", _norm_non_finite, center)
+    for dtype in bfloat16, np.float32:
+        yield case("norm", _norm_transposed, dtype)
     for k in 100, 1024, 50000:
         yield case("norm", _norm_far_mean, k)

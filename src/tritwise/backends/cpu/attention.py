@@ -19,7 +19,7 @@ from tritwise.step import Rows as StepRows
 
 UNITS_PER_THREAD = 4  # the fewest that keep the threads evenly busy
 MIN_SPLIT_PAGES = 2
-DIMENSION_TILE = max(WIDTH, LANES * max(TILES.attention.values()))
+DIMENSION_TILE = max(WIDTH, LANES * max(TILES.outer.values()))
 
 
 class Tiling(NamedTuple):
@@ -109,7 +109,7 @@ class Cache:
             4 * (op.qkv.width - op.width) if op.gated else 0,
         )  # fmt: skip
         job.add(compiled(kernels.place_heads), heads, rows * op.kv_heads, 64 * group * padded, 4 * padded)
-        tile = kernels.QueryTile(tiling.queries, TILES.attention[tiling.queries], op.head_dim, padded)
+        tile = kernels.QueryTile(tiling.queries, TILES.outer[tiling.queries], op.head_dim, padded)
         scratch = tiling.queries * (result_bytes + 4 * tokens)
         job.add(
             compiled(kernels.attend, tile), heads, units * splits, tiling.queries * tokens * padded, scratch
@@ -118,7 +118,7 @@ class Cache:
 
 
 def _tile_width(queries: int) -> int:
-    return min((width for width in TILES.attention if width >= queries), default=max(TILES.attention))
+    return min((width for width in TILES.outer if width >= queries), default=max(TILES.outer))
 
 
 def _padded(op: Attention) -> int:

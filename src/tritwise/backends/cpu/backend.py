@@ -13,9 +13,10 @@ from tritwise.backends.cpu.job import Job, Rows, operand
 from tritwise.backends.cpu.kernels import norm
 from tritwise.backends.cpu.kernels.sweep import UNIT_BYTES, Sweep
 from tritwise.backends.cpu.kernels.sweep import sweep as sweep_kernel
+from tritwise.backends.cpu.kernels.turn import SQUARE_BYTES
 from tritwise.backends.cpu.memory import address_of, round_up
 from tritwise.backends.cpu.products import NOTHING, Input, Output, add_dense, add_packed
-from tritwise.backends.cpu.simd.floats import KINDS
+from tritwise.backends.cpu.simd.floats import KINDS, WIDTH
 from tritwise.backends.cpu.simd.isa import CPU_NAME, ISA
 from tritwise.backends.host import HostBackend
 from tritwise.backends.strides import collapse
@@ -25,7 +26,6 @@ from tritwise.plan import Extension, Plan, Rule
 
 X, OUT, BIAS, W = map(operand, range(4))
 JOBS = 1024  # kept for each kernel
-GATHER_BYTES = 1 << 20  # of weights at a time, where they are not contiguous along K
 
 Strides = tuple[int, ...]
 Form = tuple[Strides, np.dtype] | None  # what a job needs to know of an optional vector
@@ -54,19 +54,10 @@ class CpuBackend(HostBackend):
         return None
 
     def dense_linear(self, x: np.ndarray, w: np.ndarray, bias: Any, out: np.ndarray) -> Replay | None:
-        if w.ndim == 3:
-            shared = len(x) // len(w)
-            for batch, first in enumerate(range(0, len(x), shared)):
-                self.dense_linear(x[first : first + shared], w[batch], bias, out[first : first + shared])
-        elif w.strides[1] != w.itemsize and w.shape[1] > 1:
-            step = max(1, GATHER_BYTES // w[0].nbytes)
-            for part in (slice(first, first + step) for first in range(0, len(w), step)):
-                self.dense_linear(x, w[part].copy(), None if bias is None else bias[part], out[..., part])
-        else:
-            (form, bias_at), weights = _optional(bias), (w.shape, w.strides[0], w.dtype)
-            if job := _dense_job(x.shape, x.strides, x.dtype, out.strides, form, weights, get_threads()):
-                return _run(job, x, out, bias_at, address_of(w))
-            out[...] = _through_matrices(x, out, lambda rows, y: self.dense_linear(rows, w, bias, y))
+        (form, bias_at), weights = _optional(bias), (w.shape, w.strides, w.dtype)
+        if job := _dense_job(x.shape, x.strides, x.dtype, out.strides, form, weights, get_threads()):
+            return _run(job, x, out, bias_at, address_of(w))
+        out[...] = _through_matrices(x, out, lambda rows, y: self.dense_linear(rows, w, bias, y))
         return None
 
     def matmul(self, a: np.ndarray, b: np.ndarray, out: np.ndarray, accumulate: bool) -> None:
@@ -140,10 +131,11 @@ def _packed_job(*key: Any) -> Job | None:
 
 @lru_cache(JOBS)
 def _dense_job(*key: Any) -> Job | None:
-    *forms, (shape, row_stride, dtype), threads = key
+    *forms, (shape, strides, dtype), threads = key
     if not (ends := _ends(*forms)):
         return None
-    add_dense(job := Job(threads), ends[0], Rows(W, row_stride, dtype.itemsize, KINDS[dtype]), shape, ends[1])
+    w, batches = Rows(W, strides[-2], strides[-1], KINDS[dtype]), (shape[0], strides[0]) if shape[2:] else ()
+    add_dense(job := Job(threads), ends[0], w, shape[-2:], ends[1], *batches)
     return job.finish()
 
 
@@ -156,7 +148,9 @@ def _norm_job(forms: tuple, eps: float, center: bool, threads: int) -> Job | Non
     lengths, x_steps, out_steps = zip(*[(1, 0, 0)] * (3 - len(axes)), *axes, strict=True)
     vectors = [field for v in (_vector(W, weight), _vector(BIAS, bias)) for field in (v.address, *v[2:])]
     axes_fields = *lengths[1:], *x_steps, strides[-1], *out_steps, out_strides[-1], shape[-1]
-    arguments = norm.NormedRows._make((X, OUT, KINDS[dtype], *axes_fields, *vectors, eps, center))
-    job, padded = Job(threads), round_up(shape[-1], norm.STEP)
-    job.add(compiled(norm.norm_rows), arguments, prod(lengths), padded + 256, 12 * (padded + norm.STEP))
+    row_bytes = 4 * (round_up(shape[-1] + WIDTH, 2 * WIDTH) + WIDTH)
+    turned = WIDTH * (lengths[2] >= WIDTH // 2 and abs(x_steps[2]) < abs(strides[-1]))
+    fields = X, OUT, KINDS[dtype], *axes_fields, *vectors, eps, center, row_bytes, turned
+    job, scratch = Job(threads), SQUARE_BYTES + (3 + turned) * row_bytes
+    job.add(compiled(norm.norm_rows), norm.NormedRows._make(fields), prod(lengths), shape[-1] + 256, scratch)
     return job.finish()

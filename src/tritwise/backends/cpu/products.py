@@ -1,5 +1,6 @@
 """Turns a product into stages of a job. The public kernels and the plan both come through here."""
 
+from itertools import product
 from math import gcd
 from typing import NamedTuple
 
@@ -7,7 +8,7 @@ import numpy as np
 
 from tritwise.backends.cpu.compiler import compiled
 from tritwise.backends.cpu.job import Job, Rows
-from tritwise.backends.cpu.kernels import dense, epilogue, packed, prepare, tables
+from tritwise.backends.cpu.kernels import dense, epilogue, outer, packed, prepare, tables
 from tritwise.backends.cpu.kernels.matrix import LINE, MATRIX_FIELDS
 from tritwise.backends.cpu.memory import address_of, round_up
 from tritwise.backends.cpu.panels import Layout
@@ -26,6 +27,9 @@ MAX_TABLE_COLUMNS = 1 << 15  # as many as one chain of float32 sums keeps its ac
 MAX_SPREAD_BYTES = 4 << 20  # for a single tile
 PREPARED_BYTES = 8 << 20  # of activations at a time, for the L3 cache
 MACS_PER_COST = 8  # int8 multiply-adds that take as long as a byte from memory
+SHORT_ROW = 128  # below this many columns, horizontal sums outweigh the products
+MANY_DENSE_ROWS = 48  # from here on, transposing dense weights pays
+MAX_DENSE_ROWS = 516  # at a time, so that their sums stay in the L2 cache
 NOTHING = Rows(0, 0)
 
 
@@ -159,20 +163,44 @@ def _add_tables(job: Job, x: Input, w: int, layout: Layout, rule: Rule, out: Out
     job.add(kernel, arguments, tiles * -(-layout.panels // band), cost, scratch)
 
 
-def add_dense(job: Job, x: Input, w: Rows, shape: tuple[int, int], out: Output) -> None:
-    """Along K, `w` must be contiguous."""
+def add_dense(
+    job: Job, x: Input, w: Rows, shape: tuple[int, int], out: Output, batches: int = 1, batch_stride: int = 0
+) -> None:
+    """Each of the `batches` of weights meets its share of the rows of `x`."""
     outputs, columns = shape
     padded = round_up(columns, 32) | 32  # an odd multiple keeps the rows in different cache sets
-    tokens = x.count if x.count in TILES.dense else 4
-    tile = dense.DenseTile(w.kind, tokens, TILES.dense[tokens])
-    most = min(x.count, max(4, PREPARED_BYTES // (8 * padded) // 4 * 4))
-    for first in range(0, x.count, most):
-        count = min(most, x.count - first)
-        ready = job.workspace("prepared", 4 * (most + 3) * padded)
-        source = prepare.Source(*x.rows.below(first), columns, padded, *x[2:], ready, count)
-        kernel = compiled(prepare.prepare_dense, LANES, 2 if w.kind == BF16 else 1)
-        job.add(kernel, source, round_up(count, tokens), 8 * padded)
-        fields = *out.below(first).fields(count, outputs), w.address, w.row_stride, columns, ready, padded
-        cost = min(outputs, dense.BAND) * columns * max(4 if w.kind == F32 else 2, count // 2)
-        kernel = compiled(dense.dense_product, tile)
-        job.add(kernel, dense.DenseProduct(*fields), -(-outputs // dense.BAND), cost, dense.SCRATCH_BYTES)
+    most, sharing = max(4, min(MAX_DENSE_ROWS, PREPARED_BYTES // (8 * padded)) // 4 * 4), x.count // batches
+    size = 4 if w.kind == F32 else 2
+    if along_k := w.stride == size and columns >= SHORT_ROW and sharing < MANY_DENSE_ROWS:
+        tokens = sharing if sharing in TILES.dense else 4
+        kernel = compiled(dense.dense_product, dense.DenseTile(w.kind, tokens, TILES.dense[tokens]))
+        band, scratch = dense.BAND, dense.SCRATCH_BYTES
+    else:
+        tokens = min(TILES.outer) if sharing <= 4 else max(TILES.outer)
+        kernel = compiled(outer.outer_product, outer.OuterTile(tokens, TILES.outer[tokens]))
+        # Weights that lie along N are read in long runs, as far as the threads and the cache allow.
+        height = min(most, sharing) + tokens
+        wanted = (
+            0
+            if abs(w.stride) < abs(w.row_stride)
+            else min(outputs // (2 * job.threads), BAND_BYTES // (4 * height))
+        )
+        band = round_up(max(1, wanted), outer.MAX_OUTPUTS)
+        scratch = outer.SUMS + 4 * height * band
+    prepare_rows = compiled(prepare.prepare_dense, LANES, 2 if along_k and w.kind == BF16 else 1)
+    ready = job.workspace("prepared", 4 * (min(most, x.count) + tokens) * padded)
+
+    together = max(1, most // sharing)  # batches in a stage
+    for batch, skipped in product(range(0, batches, together), range(0, sharing, most)):
+        some, rows, first = (
+            min(together, batches - batch),
+            min(most, sharing - skipped),
+            batch * sharing + skipped,
+        )
+        source = prepare.Source(*x.rows.below(first), columns, padded, *x[2:], ready, some * rows)
+        job.add(prepare_rows, source, some * rows + -rows % tokens, 8 * padded)
+        weights = w._replace(address=w.address + batch * batch_stride)
+        fields = *out.below(first).fields(some * rows, outputs), *weights, columns, ready, padded
+        cost = min(outputs, band) * columns * max(size, rows // 2)
+        arguments = dense.DenseProduct(*fields, band, rows, batch_stride)
+        job.add(kernel, arguments, some * -(-outputs // band), cost, scratch)

@@ -9,7 +9,7 @@ class Tiles(NamedTuple):
     streaming: dict[int, int]  # packed weights, read straight from memory: panels for each count of tokens
     unpacked: tuple[int, int]  # packed weights, for many tokens: tokens and panels
     dense: dict[int, int]  # rows of weights for each count of tokens
-    attention: dict[int, int]  # vectors of keys or values for each count of queries
+    outer: dict[int, int]  # attention and other outer products: vectors for each count of rows
 
 
 # By lanes and registers. The first was tuned on Zen 5 and the second on Zen 3; the others only

@@ -9,7 +9,7 @@ Tiling  A unit is a band of weights, which stays in cache while every token pass
 from dataclasses import dataclass
 from typing import Any
 
-from numba import float32, int8, int32, uint16
+from numba import float32, int32, uint16
 
 from tritwise.backends.cpu.compiler import Kernel
 from tritwise.backends.cpu.kernels import epilogue
@@ -17,7 +17,6 @@ from tritwise.backends.cpu.simd.floats import BF16, F16, WIDTH, from_half
 from tritwise.backends.cpu.simd.isa import LANES
 from tritwise.backends.cpu.simd.language import (
     Static,
-    get,
     helper,
     inline,
     joined_record,
@@ -31,6 +30,7 @@ from tritwise.backends.cpu.simd.vector import (
     load,
     load_across,
     load_down,
+    load_first,
     store,
     store_rows,
     sum_of,
@@ -39,6 +39,7 @@ from tritwise.backends.cpu.simd.vector import (
 )
 
 PAIR = 2 * LANES  # columns in a step
+TAIL = 2 * PAIR  # as many float32, counted in 16 bits
 BAND = 48  # rows of weights in a unit: whole tiles, and whole vectors of output
 TAILS, PARTS, SUMS = 0, 2048, 4096  # offsets in scratch
 SCRATCH_BYTES = SUMS + 4 * 4 * BAND
@@ -58,8 +59,23 @@ class DenseTile(Static):
 
 DenseProduct: Any = joined_record(
     "DenseProduct",
-    [*epilogue.FIELDS, *[(name, int) for name in ("w", "w_row_stride", "columns", "x", "padded")]],
+    [
+        *epilogue.FIELDS,
+        *[(name, int) for name in ("w", "w_row_stride", "w_stride", "w_kind", "columns", "x", "padded")],
+        ("band", int),  # outputs in a unit
+        ("sharing", int),  # rows of x that meet the same weights
+        ("w_batch_stride", int),
+    ],
 )
+
+
+@inline
+def unit_of(a: DenseProduct, unit: int) -> tuple[int, int, int, int, int]:
+    """The address of a unit's weights, its first output and their number, and its range of rows."""
+    batch, band = divmod(unit, (a.outputs + a.band - 1) // a.band)
+    start, top = band * a.band, batch * a.sharing
+    w = a.w + batch * a.w_batch_stride + start * a.w_row_stride
+    return w, start, min(a.band, a.outputs - start), top, top + a.sharing
 
 
 @inline
@@ -84,9 +100,7 @@ def _copy_tails(target: int, w: int, apart: int, rows: int, nbytes: int) -> None
     """The ragged ends of rows, followed by zeros: nothing past a row may be read."""
     for row in range(rows):
         at = target + row * 4 * PAIR
-        store(at, zeros(int32, 1, 1, PAIR))
-        for i in range(nbytes):
-            put(int8, at + i, get(int8, w + row * apart + i))
+        store(at, load_first(uint16, w + row * apart, TAIL, nbytes // 2))
 
 
 @inline
@@ -123,21 +137,21 @@ def _write(arguments: int, scratch: int, row: int, tokens: int, start: int, coun
 def dense_product(tile: DenseTile) -> Kernel:
     def kernel(arguments: int, first: int, end: int, scratch: int) -> None:
         a = read(DenseProduct, arguments)
-        for start in range(first * BAND, end * BAND, BAND):
-            count = min(BAND, a.outputs - start)
+        for unit in range(first, end):
+            band, start, count, top, bottom = unit_of(a, unit)
             # Tile i takes rows i, i + spacing, ...; what a ragged band leaves over goes one row at a time.
             tiles, left_over = divmod(count, tile.rows)
-            for row in range(0, a.rows, tile.tokens):
+            for row in range(top, bottom, tile.tokens):
                 x = a.x + 4 * row * a.padded
                 for turn in range(tiles + left_over):
                     i, spacing = (turn, tiles) if turn < tiles else (count - 1 - (turn - tiles), 0)
-                    w = a.w + (start + i) * a.w_row_stride
+                    w = band + i * a.w_row_stride
                     coming = w + (1 if turn + 1 < tiles else BAND - turn) * a.w_row_stride
                     _tile_sums(tile, a, w, spacing * a.w_row_stride, coming, x, scratch)
                     for token in range(tile.tokens):
                         for j in range(tile.rows):
                             part = load(float32, scratch + PARTS + 4 * LANES * (token * tile.rows + j), LANES)
                             put(float32, scratch + SUMS + 4 * (token * BAND + i + j * spacing), sum_of(part))
-                _write(arguments, scratch, row, min(tile.tokens, a.rows - row), start, count)
+                _write(arguments, scratch, row, min(tile.tokens, bottom - row), start, count)
 
     return kernel

@@ -9,12 +9,26 @@ from typing import NamedTuple
 from numba import float32
 
 from tritwise.backends.cpu.compiler import Kernel
+from tritwise.backends.cpu.kernels.turn import SQUARE_BYTES, read_turned
 from tritwise.backends.cpu.simd.floats import F32, WIDTH, load_floats, read_row, store_floats
-from tritwise.backends.cpu.simd.language import get, helper, inline, prefetch, read
-from tritwise.backends.cpu.simd.vector import Vec, fma, load, store, sum_of, zeros
+from tritwise.backends.cpu.simd.language import helper, inline, prefetch, read
+from tritwise.backends.cpu.simd.vector import (
+    Vec,
+    fma,
+    lane_numbers,
+    load,
+    load_first,
+    store,
+    sum_of,
+    where_less,
+    zeros,
+)
 
 STEP = 2 * WIDTH  # two vectors at a time hide the latency of the sums
 SHRINK = 2.0**-80  # brings the squares of any float32 into range
+
+# A weight or bias as float32: its whole vectors, a mask for offsets into those, and its ragged end.
+Vector = tuple[int, int, int]
 
 
 class NormedRows(NamedTuple):
@@ -40,6 +54,8 @@ class NormedRows(NamedTuple):
     bias_kind: int
     eps: float
     center: int
+    row_bytes: int  # in scratch
+    turned: int  # rows that are read together, as they lie closer than their columns do; or 0
 
 
 @inline
@@ -52,19 +68,19 @@ def _moments(row: int, columns: int, guess: float, out: int) -> tuple[float, flo
         prefetch(out + i + 64)
         deviation = load(float32, row + i, STEP) - guess
         sums, squares = sums + deviation, fma(deviation, deviation, squares)
-    total, energy = sum_of(sums), sum_of(squares)
-    for i in range(4 * whole, 4 * columns, 4):
-        last = get(float32, row + i) - float32(guess)
-        total, energy = total + last, energy + last * last
-    return total / columns, energy / columns
+    if whole < columns:
+        last = load_first(float32, row + 4 * whole, STEP, columns - whole) - guess
+        last = where_less(lane_numbers(STEP), columns - whole, last, zeros(float32, 1, 1, STEP))
+        sums, squares = sums + last, fma(last, last, squares)
+    return sum_of(sums) * (1 / columns), sum_of(squares) * (1 / columns)
 
 
 @inline
-def _normalise(a: NormedRows, x: int, out: int, scratch: int, weight: int, bias: int) -> None:
-    row, eps = x, a.eps
-    if a.kind != F32 or a.x_stride != 4:
-        row = scratch
-        read_row(row, a.columns, x, a.kind, a.x_stride, a.columns)
+def _normalise(
+    a: NormedRows, row: int, out: int, coming: int, scratch: int, weight: Vector, bias: Vector
+) -> None:
+    """`row` is contiguous float32, and `coming` is prefetched."""
+    eps = a.eps
     guess = float32(sum_of(load(float32, row, WIDTH)) / WIDTH if a.center and a.columns >= WIDTH else 0)
     offset = variance = 0.0
     for attempt in range(4):
@@ -82,47 +98,68 @@ def _normalise(a: NormedRows, x: int, out: int, scratch: int, weight: int, bias:
     factor = 1 / (max(variance, 0.0) + eps) ** 0.5
     scale, shift = float32(factor), float32(-offset * factor)
 
-    def normed(values: Vec, at: int) -> Vec:
-        y = fma(values - guess, scale, shift)
-        return fma(y, load(float32, weight + at, WIDTH), load(float32, bias + at, WIDTH))
+    whole = a.columns // WIDTH * WIDTH
+    if a.kind == F32 and a.out_stride == 4:
+        for at in range(0, 4 * whole, 4 * WIDTH):
+            prefetch(coming + at)
+            y = fma(load(float32, row + at, WIDTH) - guess, scale, shift)
+            store(out + at, fma(y, _whole(weight, at), _whole(bias, at)))
+    else:
+        for i in range(0, whole, WIDTH):
+            prefetch(coming + 2 * i)
+            y = fma(load(float32, row + 4 * i, WIDTH) - guess, scale, shift)
+            y = fma(y, _whole(weight, 4 * i), _whole(bias, 4 * i))
+            store_floats(out + i * a.out_stride, a.kind, a.out_stride, WIDTH, y)
+    if whole < a.columns:
+        y = fma(load_first(float32, row + 4 * whole, WIDTH, a.columns - whole) - guess, scale, shift)
+        y = fma(y, load(float32, weight[2], WIDTH), load(float32, bias[2], WIDTH))
+        store_floats(out + whole * a.out_stride, a.kind, a.out_stride, a.columns - whole, y)
 
-    whole = a.columns // WIDTH * WIDTH if a.kind == F32 and a.out_stride == 4 else 0
-    for at in range(0, 4 * whole, 4 * WIDTH):
-        prefetch(x + a.x_inner + at)
-        store(out + at, normed(load(float32, row + at, WIDTH), at))
-    for i in range(whole, a.columns, WIDTH):
-        prefetch(x + a.x_inner + i * a.x_stride)
-        y = normed(load_floats(row + 4 * i, F32, 4, a.columns - i), 4 * i)
-        store_floats(out + i * a.out_stride, a.kind, a.out_stride, a.columns - i, y)
+
+@inline
+def _whole(vector: Vector, at: int) -> Vec:
+    return load(float32, vector[0] + (at & vector[1]), WIDTH)
 
 
 @helper
-def _vector(
-    source: int, kind: int, stride: int, columns: int, default: float, scratch: int, place: int
-) -> int:
-    """The address of a weight or bias as whole vectors of float32."""
-    if source and kind == F32 and stride == 4 and columns % WIDTH == 0:
-        return source
-    target = scratch + place * 4 * (columns + WIDTH)
-    for i in range(0, columns, WIDTH):
-        absent = zeros(float32, 1, 1, WIDTH) + default
-        store(
-            target + 4 * i, load_floats(source + i * stride, kind, stride, columns - i) if source else absent
-        )
-    return target
+def _vector(source: int, kind: int, stride: int, columns: int, default: float, target: int) -> Vector:
+    if not source:
+        store(target, zeros(float32, 1, 1, WIDTH) + default)
+        return target, 0, target
+    whole = columns // WIDTH * WIDTH
+    store(target, load_floats(source + whole * stride, kind, stride, columns - whole))
+    if kind == F32 and stride == 4:
+        return source, -1, target
+    read_row(target + 4 * WIDTH, whole, source, kind, stride, whole)
+    return target + 4 * WIDTH, -1, target
 
 
 def norm_rows() -> Kernel:
+    """Scratch holds a square, then rows: a spare one, the weight, the bias, and `turned` rows of x."""
+
     def kernel(arguments: int, first: int, end: int, scratch: int) -> None:
         a = read(NormedRows, arguments)
-        weight = _vector(a.weight, a.weight_kind, a.weight_stride, a.columns, 1.0, scratch, 1)
-        bias = _vector(a.bias, a.bias_kind, a.bias_stride, a.columns, 0.0, scratch, 2)
+        spare, size = scratch + SQUARE_BYTES, a.row_bytes
+        weight = _vector(a.weight, a.weight_kind, a.weight_stride, a.columns, 1.0, spare + size)
+        bias = _vector(a.bias, a.bias_kind, a.bias_stride, a.columns, 0.0, spare + 2 * size)
         rest, inner = divmod(first, a.inner)
         outer, middle = divmod(rest, a.middle)
-        for _ in range(first, end):
+        row, waiting = 0, 0
+        for unit in range(first, end):
             x = a.x + outer * a.x_outer + middle * a.x_middle + inner * a.x_inner
             out = a.out + outer * a.out_outer + middle * a.out_middle + inner * a.out_inner
-            _normalise(a, x, out, scratch, weight, bias)
+            if waiting:
+                row, waiting = row + size, waiting - 1
+            elif a.turned:
+                row, waiting = spare + 3 * size, min(a.turned, end - unit, a.inner - inner) - 1
+                strides = a.x_stride, a.x_inner
+                read_turned((row, size), x, a.kind, strides, (a.columns, waiting + 1), scratch)
+            elif a.kind != F32 or a.x_stride != 4:
+                row = spare
+                read_row(row, a.columns, x, a.kind, a.x_stride, a.columns)
+            else:
+                row = x
+            _normalise(a, row, out, row if a.turned else x + a.x_inner, spare, weight, bias)
             inner += 1
             if inner == a.inner:
                 inner, middle = 0, middle + 1

@@ -19,8 +19,9 @@ from tritwise.backends.cpu.compiler import Kernel
 from tritwise.backends.cpu.kernels import prepare
 from tritwise.backends.cpu.kernels.epilogue import FIELDS
 from tritwise.backends.cpu.kernels.matrix import LINE, MATRIX_FIELDS, code_word, group_header, write_panel
+from tritwise.backends.cpu.kernels.turn import turn
 from tritwise.backends.cpu.simd.floats import ROUNDER, magnitude_bits
-from tritwise.backends.cpu.simd.isa import HAS_FIVES, LANES
+from tritwise.backends.cpu.simd.isa import HAS_FIVES
 from tritwise.backends.cpu.simd.language import Static, get, inline, joined_record, prefetch, put, read
 from tritwise.backends.cpu.simd.tile import PANEL
 from tritwise.backends.cpu.simd.vector import (
@@ -28,11 +29,8 @@ from tritwise.backends.cpu.simd.vector import (
     convert,
     fma,
     load,
-    load_down,
     maximum,
     store,
-    store_rows,
-    transpose,
     view,
     zeros,
 )
@@ -65,17 +63,6 @@ class Table(Static):
         return LINE * (64 if self.bits == 1 else 43)
 
 
-@inline
-def _turn(source: int, source_stride: int, target: int, target_stride: int, rows: int, columns: int) -> None:
-    """Transpose float32 [rows, columns]."""
-    for row in range(0, rows, LANES):
-        for column in range(0, columns, LANES):
-            square = load_down(
-                float32, source + row * source_stride + 4 * column, LANES, LANES, source_stride
-            )
-            store_rows(target + column * target_stride + 4 * row, transpose(square), target_stride)
-
-
 def prepare_tables() -> Kernel:
     """A unit is 16 rows."""
 
@@ -91,7 +78,7 @@ def prepare_tables() -> Kernel:
             tile, half = divmod(unit * limbs, 2)
             at = a.target + tile * (a.padded // a.block) * block_bytes
             for start in range(0, a.padded, a.block):
-                _turn(rows + 4 * start, row_bytes, columns, LINE, HALF, a.block)
+                turn(rows + 4 * start, row_bytes, columns, LINE, HALF, a.block)
                 step = zeros(float32, 1, 1, HALF) + 1.0
                 for lanes in range(half * HALF, (half + limbs) * HALF, HALF):
                     inverse_now = load(float32, inverses, HALF)
@@ -216,7 +203,7 @@ def table_product(table: Table) -> Kernel:
                     table, a, a.x + (tile * blocks + block) * block_bytes, record, inside, panels, scratch
                 )
             for panel in range(panels):
-                _turn(_totals(a, scratch, panel), 4 * TOKENS, scratch + SPARE, LINE, PANEL, TOKENS)
+                turn(_totals(a, scratch, panel), 4 * TOKENS, scratch + SPARE, LINE, PANEL, TOKENS)
                 for token in range(min(tokens, a.rows - tile * tokens)):
                     at = scratch + SPARE + LINE * token
                     y = load(float32, at, PANEL)

@@ -17,9 +17,11 @@ from tritwise.backends.cpu.simd.vector import (
     lane,
     lane_numbers,
     load,
+    load_first,
     maximum,
     minimum,
     store,
+    store_first,
     view,
     where_less,
     zeros,
@@ -96,11 +98,15 @@ def load_floats(address: int, kind: int, stride: int, count: int) -> Vec:
                 return load(float32, address, WIDTH)
         elif stride == 2:
             return widen(load(uint16, address, WIDTH), kind)
-    return _load_singly(address, kind, stride, count)
+    return _load_some(address, kind, stride, count)
 
 
 @helper
-def _load_singly(address: int, kind: int, stride: int, count: int) -> Vec:
+def _load_some(address: int, kind: int, stride: int, count: int) -> Vec:
+    if kind == F32 and stride == 4:
+        return load_first(float32, address, WIDTH, count)
+    if kind != F32 and stride == 2:
+        return widen(load_first(uint16, address, WIDTH, count), kind)
     bits = zeros(int32, 1, 1, WIDTH)
     for i in range(min(count, WIDTH)):
         at = address + i * stride
@@ -119,12 +125,16 @@ def store_floats(address: int, kind: int, stride: int, count: int, x: Vec) -> No
     elif count >= WIDTH and kind != F32 and stride == 2:
         store(address, narrow(x, kind))
     else:
-        _store_singly(address, kind, stride, min(count, WIDTH), x)
+        _store_some(address, kind, stride, min(count, WIDTH), x)
 
 
 @helper
-def _store_singly(address: int, kind: int, stride: int, count: int, x: Vec) -> None:
-    if kind == F32:
+def _store_some(address: int, kind: int, stride: int, count: int, x: Vec) -> None:
+    if kind == F32 and stride == 4:
+        store_first(address, x, count)
+    elif kind != F32 and stride == 2:
+        store_first(address, narrow(x, kind), count)
+    elif kind == F32:
         for i in range(count):
             put(float32, address + i * stride, lane(x, i))
     else:

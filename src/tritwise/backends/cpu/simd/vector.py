@@ -199,6 +199,42 @@ def store_rows(_: Any, address: Any, vec: Any, stride: Any) -> Any:
     return types.void(types.intp, vec, types.intp), _store
 
 
+def _masked(
+    builder: ir.IRBuilder, kind: ir.VectorType, address: ir.Value, count: ir.Value
+) -> tuple[Any, ...]:
+    """The suffix of LLVM's masked load or store, then its pointer, alignment and mask."""
+    numbers = ir.VectorType(I32, kind.count)(list(range(kind.count)))
+    mask = builder.icmp_signed("<", numbers, splat(builder, builder.trunc(count, I32), kind.count))
+    return f"v{kind.count}{kind.element.intrinsic_name}.p0", pointer(builder, address, kind), I32(1), mask
+
+
+@primitive
+def load_first(_: Any, dtype: Any, address: Any, lanes: Any, count: Any) -> Any:
+    """One vector, of which only the first `count` lanes are read; the rest are 0."""
+    vec = Vec(dtype.dtype, 1, 1, lanes.literal_value)
+
+    def emit(context: Any, builder: ir.IRBuilder, signature: Any, values: Any) -> ir.Value:
+        kind = context.get_value_type(vec).element
+        suffix, *operands = _masked(builder, kind, values[1], values[3])
+        return gather(
+            builder, [call_llvm(builder, f"llvm.masked.load.{suffix}", kind, *operands, kind(None))]
+        )
+
+    return vec(dtype, types.intp, lanes, types.intp), emit
+
+
+@primitive
+def store_first(_: Any, address: Any, vec: Any, count: Any) -> Any:
+    """The first `count` lanes of one vector."""
+
+    def emit(context: Any, builder: ir.IRBuilder, signature: Any, values: Any) -> None:
+        vector = builder.extract_value(values[1], 0)
+        suffix, *operands = _masked(builder, vector.type, values[0], values[2])
+        call_llvm(builder, f"llvm.masked.store.{suffix}", ir.VoidType(), vector, *operands)
+
+    return types.void(types.intp, vec, types.intp), emit
+
+
 @primitive
 def fma(_: Any, x: Any, y: Any, z: Any) -> Any:
     """x * y + z, fused where the processor can."""
