@@ -3,6 +3,7 @@
 import json
 import struct
 import tracemalloc
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -12,11 +13,18 @@ from hypothesis import strategies as st
 from tests.support import containers
 from tests.support.models import random_model
 from tests.support.opening import assert_refused, read_all
+from tests.text.vocabularies import CHATML, byte_metadata, byte_tokenizer
 from tritwise.checkpoints.gguf_header import read_header
-from tritwise.errors import ModelError
+from tritwise.checkpoints.problems import brief
+from tritwise.errors import ModelError, TritwiseError
 from tritwise.models.decoder import record
+from tritwise.models.synthetic import TINY, random_checkpoint
+from tritwise.runtime import Model
+from tritwise.runtime.options import GGUF_KEYS
+from tritwise.text import load_tokenizer
 
 SMALL = {"hidden_size": 128, "intermediate_size": 128, "num_hidden_layers": 1, "vocab_size": 20}
+TINY_TEXT = replace(TINY, layers=1, width=64, ffn_width=64, head_dim=16, rope_dims=16)
 VOCABULARY = {
     "tokenizer.ggml.model": "gpt2",
     "tokenizer.ggml.tokens": ["a", "é", "<|eot_id|>"],
@@ -169,6 +177,28 @@ def test_odd_values_of_every_gguf_key(model, tmp_path):
                 tmp_path / "odd.gguf", "bitnet-b1.58", sound | {key: value}, tensors
             )
             opens_or_is_refused(path)
+
+
+def chats_or_is_refused(checkpoint):
+    try:
+        Model(checkpoint, "reference").chat([{"role": "user", "content": "a"}], 0)
+        sorted(load_tokenizer(checkpoint).stops)
+    except TritwiseError as error:
+        assert "\n" not in str(error) and len(str(error)) < 900
+
+
+@pytest.mark.parametrize("value", [*ODD_VALUES, np.arange(99), {"a": 1}], ids=lambda value: brief(value)[:9])
+def test_odd_values_in_what_describes_text_and_sampling(value, tmp_path):
+    sound = replace(random_checkpoint(TINY_TEXT, "f32"), metadata=byte_metadata())
+    others = ["tokenizer.ggml.eos_token_id", *(f"general.sampling.{key}" for key in GGUF_KEYS.values())]
+    for key in [*sound.metadata, *others]:
+        chats_or_is_refused(replace(sound, metadata=sound.metadata | {key: value}))
+    byte_tokenizer().inner.save(str(tmp_path / "tokenizer.json"))
+    for key in "chat_template", "eos_token", "pad_token", "eos_token_id", "do_sample", "top_k":
+        stated = {"chat_template": CHATML, "eos_token": "a", key: value}
+        for name in "tokenizer_config.json", "generation_config.json":
+            (tmp_path / name).write_text(json.dumps(stated, default=np.ndarray.tolist))
+        chats_or_is_refused(replace(sound, metadata={}, folder=tmp_path))
 
 
 @settings(max_examples=300)

@@ -50,7 +50,7 @@ def group_value_heads(
 
 def text_tensors(stored: Mapping[str, Stored]) -> dict[str, Stored]:
     """Without the vision tower and the draft block, and named as in a text-only model of transformers."""
-    tensors = {}
+    tensors: dict[str, Stored] = {}
     for name, tensor in stored.items():
         if not NOT_TEXT.match(name):
             short = re.sub(r"^(model\.)?language_model\.", r"\1", name)

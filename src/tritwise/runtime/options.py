@@ -6,6 +6,7 @@ from numbers import Integral, Real
 from typing import Any
 
 from tritwise.checkpoints.checkpoint import Checkpoint
+from tritwise.checkpoints.problems import brief
 from tritwise.errors import ArgumentError, ModelError
 from tritwise.text.folder import read_json
 
@@ -28,7 +29,7 @@ class Options:
         for name, (kind, holds, rule) in _RULES.items():
             value = getattr(self, name)
             if not (isinstance(value, kind) and holds(value)):
-                raise ArgumentError(f"{name} is {value!r:.80}, but must be {rule}.")
+                raise ArgumentError(f"{name} is {brief(value)}, but must be {rule}.")
 
     def updated(self, changes: Mapping[str, Any]) -> "Options":
         """A copy with the `changes` that are not None."""
@@ -91,7 +92,7 @@ def recommended_options(checkpoint: Checkpoint) -> Options:
         if "do_sample" in settings:
             base = _TRANSFORMERS
             stated["temperature"] = stated["temperature"] if settings["do_sample"] else 0.0
-    if stated["top_k"] == -1:  # another way to say "all"
+    if isinstance(stated["top_k"], int) and stated["top_k"] == -1:  # another way to say "all"
         stated["top_k"] = 0
     try:
         return base.updated(stated)

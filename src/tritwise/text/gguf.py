@@ -7,6 +7,7 @@ import numpy as np
 import tokenizers
 from tokenizers import AddedToken, Regex, decoders, models, normalizers, pre_tokenizers
 
+from tritwise.checkpoints.problems import brief
 from tritwise.errors import ModelError
 from tritwise.text.tokenizer import SPACE_MARK, TURN_ENDS, Tokenizer
 
@@ -72,7 +73,7 @@ def tokenizer_from_gguf(metadata: Mapping[str, Any]) -> Tokenizer:
         add_bos = True
     else:
         raise ModelError(
-            f"tokenizer.ggml.model is {kind!r}, but only 'gpt2' (byte-level BPE) and 'llama' "
+            f"tokenizer.ggml.model is {brief(kind)}, but only 'gpt2' (byte-level BPE) and 'llama' "
             "(SentencePiece) are supported."
         )
     added = np.flatnonzero(np.isin(types, (UNKNOWN, CONTROL, USER_DEFINED)))
@@ -95,7 +96,7 @@ def tokenizer_from_gguf(metadata: Mapping[str, Any]) -> Tokenizer:
 def _splitting(name: str | None) -> Splitting:
     if name not in SPLITTINGS:
         raise ModelError(
-            f"tokenizer.ggml.pre is {'missing' if name is None else repr(name)}, and a guess would split "
+            f"tokenizer.ggml.pre is {'missing' if name is None else brief(name)}, and a guess would split "
             f"text wrongly. Convert the model again; the supported values are {', '.join(SPLITTINGS)}."
         )
     return SPLITTINGS[name]

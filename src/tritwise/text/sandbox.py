@@ -60,7 +60,7 @@ def render(template: Template, variables: dict[str, Any]) -> str:
 
 class _Sandbox(ImmutableSandboxedEnvironment):
     intercepted_binops = frozenset({"+", "*", "**", "%"})
-    concat = staticmethod(budget.joined)  # type: ignore[assignment]  # what a macro or a block writes
+    concat = staticmethod(budget.joined)  # what a macro or a block writes
 
     def call_binop(self, context: Context, operator: str, left: Any, right: Any) -> Any:
         if operator == "**":

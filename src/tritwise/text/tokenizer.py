@@ -8,6 +8,7 @@ from functools import cached_property
 import tokenizers
 from tokenizers import AddedToken, normalizers
 
+from tritwise.checkpoints.problems import brief
 from tritwise.errors import ArgumentError, DTypeError, ModelError
 
 SPACE_MARK = "▁"  # SentencePiece's space
@@ -43,6 +44,9 @@ class Tokenizer:
         """`named` has the text of "bos_token" and the like; `templates` has "default" and "tool_use"."""
         self.inner, self.named, self.templates = inner, dict(named), dict(templates)
         self.template = self.templates.get("default")
+        for source in self.templates.values():
+            if not isinstance(source, str):
+                raise ModelError(f"The model's chat template is {brief(source)}, but must be text.")
         self._byte_level = _is_byte_level(inner)
         inner.no_padding()
         inner.no_truncation()
@@ -60,6 +64,9 @@ class Tokenizer:
         self.leading: list[int] = [bos] if add_bos and bos is not None else []
         ends = {token for token in self._control if self._added[token] in TURN_ENDS}
         self.stops = frozenset(stops) | ends
+        for token in self.stops:
+            if type(token) is not int or token < 0:
+                raise ModelError(f"The model's eos_token_id is {brief(token)}, but must be a token's number.")
         self._pieces: dict[int, bytes] = {}
 
     def encode(self, text: str, bos: bool = True) -> list[int]:
