@@ -75,21 +75,28 @@ class CodedMatrix:
 
     def levels(self) -> np.ndarray:
         """The integers that the scales multiply, as int16 [N, K]."""
-        codes = unpack_codes(self.codes, self.bits)[:, : self.columns]
+        return _looked_up(self._byte_levels(), self.codes)[:, : self.columns]
+
+    def _byte_levels(self) -> np.ndarray:
+        """The levels in each value of a byte."""
+        codes = unpack_codes(np.arange(256, dtype=np.uint8)[:, None], self.bits)
         return codes.astype(np.int16) * self.coding.stride - self.zero
 
     def dequantize(self, dtype: type = np.float32) -> np.ndarray:
         weights: np.ndarray = np.empty(self.shape, dtype)
-        step = max(1, (1 << 18) // self.columns)  # temporaries stay in cache
+        step = max(1, (1 << 16) // self.columns)  # temporaries stay in cache
+        table: np.ndarray = self._byte_levels().astype(dtype)
         for first in range(0, len(weights), step):
             part, out = self[first : first + step], weights[first : first + step]
-            np.multiply(part.levels(), part._per_weight(part.scales.astype(dtype)), out=out)
+            levels = _looked_up(table, part.codes)[:, : self.columns]
+            np.multiply(levels, part._per_weight(part.scales.astype(dtype)), out=out)
             if part.minimums is not None:
                 out -= part._per_weight(part.minimums.astype(dtype))
         return weights
 
     def _per_weight(self, values: np.ndarray) -> np.ndarray:
-        return np.repeat(values, self.group_size, axis=1)[:, : self.columns]
+        whole = self.group_size == self.columns
+        return values if whole else np.repeat(values, self.group_size, axis=1)[:, : self.columns]
 
     def regroup(self, group_size: int) -> "CodedMatrix":
         """The same weights in smaller groups, each of which must lie inside a present one."""
@@ -105,11 +112,20 @@ class CodedMatrix:
         """The same weights in codes of at least as many bits, which must have room for every level."""
         if (bits, zero) == (self.bits, self.zero):
             return self
-        codes = pack_codes((self.levels() + zero).astype(np.uint8), bits)
-        return replace(self, codes=codes, bits=bits, zero=zero)
+        codes = _looked_up(pack_codes((self._byte_levels() + zero).astype(np.uint8), bits), self.codes)
+        return replace(self, codes=codes[:, : -(-self.columns * bits // 8)], bits=bits, zero=zero)
 
 
 HostMatrix = CodedMatrix | np.ndarray  # the array is float32, float16 or bfloat16 [N, K]
+
+
+def _looked_up(table: np.ndarray, codes: np.ndarray) -> np.ndarray:
+    """Each byte's row of `table`, side by side. In runs, since NumPy makes indices eight times as wide."""
+    found = np.empty((*codes.shape, table.shape[1]), table.dtype)
+    step = max(1, (1 << 15) // codes.shape[1])
+    for rows in (slice(first, first + step) for first in range(0, len(codes), step)):
+        table.take(codes[rows], 0, found[rows], "wrap")
+    return found.reshape(len(codes), codes.shape[1] * table.shape[1])
 
 
 def pack_codes(codes: np.ndarray, bits: int) -> np.ndarray:

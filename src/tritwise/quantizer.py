@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import replace
+from functools import cache
 from typing import Any
 
 import numpy as np
@@ -15,6 +16,7 @@ from tritwise.scales import bits_of, merge_groups, narrowest
 KINDS = {"ternary": 2, "binary": 1}
 HALF_TOLERANCE = 0.01  # float16 errs by more than this only on overflow, or below 3e-6
 BITNET_SMALLEST_SCALE = 1e-5
+FLOATS = (np.float32, np.float16, bfloat16)
 
 
 def quantize_matrix(matrix: Any, kind: str = "ternary", group_size: Any = 128) -> CodedMatrix:
@@ -32,7 +34,7 @@ def quantize_matrix(matrix: Any, kind: str = "ternary", group_size: Any = 128) -
         return (exact and _with_one_scale(exact)) or _by_tensor_mean(weights, bits, 0.0)
     if exact is not None:
         return exact
-    rounded = _round(weights, bits, size, _group_means(weights, size))
+    rounded = _round(weights, bits, size)
     if group_size is None:
         return rounded
     with np.errstate(over="ignore", under="ignore"):
@@ -62,7 +64,6 @@ def pack_if_low_bit(weights: np.ndarray) -> CodedMatrix | None:
 
 
 def _real_matrix(matrix: Any) -> np.ndarray:
-    """As float16, bfloat16 or float32."""
     try:
         array = np.asarray(matrix)
     except (TypeError, ValueError):
@@ -71,8 +72,7 @@ def _real_matrix(matrix: Any) -> np.ndarray:
         raise DTypeError(f"The matrix must be an array of real numbers, not {array.dtype}.")
     if array.ndim != 2 or not array.size:
         raise ShapeError(f"The matrix has shape {array.shape}, but must be [N, K] and not empty.")
-    with np.errstate(over="ignore"):
-        return array if array.dtype in (np.float16, bfloat16) else array.astype(np.float32, copy=False)
+    return array
 
 
 def _group_size(group_size: Any, columns: int) -> int:
@@ -87,8 +87,16 @@ def _group_size(group_size: Any, columns: int) -> int:
     return min(int(group_size), columns)
 
 
-def _pieces(weights: np.ndarray) -> Iterator[slice]:
-    return pieces(len(weights), 2 * weights.shape[1])
+def _float_type(weights: np.ndarray) -> np.dtype:
+    return weights.dtype if weights.dtype in FLOATS else np.dtype(np.float32)
+
+
+def _pieces(weights: np.ndarray) -> Iterator[tuple[slice, np.ndarray]]:
+    """Runs of rows, and their contiguous floats. A transposed one is gathered first, and turned in cache."""
+    for part in pieces(len(weights), 2 * weights.shape[1]):
+        with np.errstate(over="ignore"):
+            floats = weights[part].astype(_float_type(weights), copy=not weights.flags.c_contiguous)
+        yield part, np.ascontiguousarray(floats)
 
 
 def _per_weight(values: np.ndarray, size: int, columns: int) -> np.ndarray:
@@ -104,19 +112,20 @@ def _codes(positive: np.ndarray, nonzero: np.ndarray, bits: int) -> np.ndarray:
 
 def _exactly(weights: np.ndarray, bits: int, size: int) -> CodedMatrix | None:
     """Works on the floats' bits, whose order is that of their magnitudes. Gives up at the first misfit."""
-    rows, columns = weights.shape
-    raw, starts = bits_of(weights), np.arange(0, columns, size)
-    largest, infinity = np.iinfo(raw.dtype).max >> 1, bits_of(np.array(np.inf, weights.dtype))
+    (rows, columns), dtype = weights.shape, _float_type(weights)
+    starts, infinity = np.arange(0, columns, size), bits_of(np.array(np.inf, dtype))
+    largest = np.iinfo(infinity.dtype).max >> 1
     codes = np.empty((rows, -(-columns * bits // 8)), np.uint8)
-    tops = np.empty((rows, len(starts)), raw.dtype)
-    for part in _pieces(weights):
-        magnitudes = raw[part] & largest
+    tops = np.empty((rows, len(starts)), infinity.dtype)
+    for part, floats in _pieces(weights):
+        magnitudes = bits_of(floats) & largest
+        nonzero = magnitudes != 0
         tops[part] = np.maximum.reduceat(magnitudes, starts, axis=1)
-        at_top, nonzero = magnitudes == _per_weight(tops[part], size, columns), magnitudes != 0
+        at_top = magnitudes == _per_weight(tops[part], size, columns)
         if not (at_top if bits == 1 else at_top | ~nonzero).all() or tops[part].max() >= infinity:
             return None
-        codes[part] = _codes(raw[part] <= largest, nonzero, bits)
-    scales = tops.view(weights.dtype)
+        codes[part] = _codes(bits_of(floats) <= largest, nonzero, bits)
+    scales = tops.view(dtype)
     scales = scales if scales.dtype == np.float16 else narrowest(scales.astype(np.float32))
     return CodedMatrix(codes, scales, columns, bits, 1, size)
 
@@ -129,39 +138,47 @@ def _with_one_scale(matrix: CodedMatrix) -> CodedMatrix | None:
     return replace(matrix, scales=np.full_like(matrix.scales, top))
 
 
-def _magnitudes(weights: np.ndarray, part: slice) -> np.ndarray:
-    magnitudes = np.abs(weights[part].astype(np.float32, copy=False))
+@cache
+def _every_half() -> np.ndarray:
+    with np.errstate(invalid="ignore"):
+        return np.arange(1 << 16, dtype=np.uint16).view(np.float16).astype(np.float32)
+
+
+def _float32(floats: np.ndarray) -> np.ndarray:
+    """NumPy's own cast from float16 takes several times as long as a table."""
+    if floats.dtype == np.float16:
+        return _every_half().take(bits_of(floats), mode="wrap")
+    return floats.astype(np.float32, copy=False)
+
+
+def _sums(weights: np.ndarray, part: slice, magnitudes: np.ndarray, starts: np.ndarray) -> np.ndarray:
+    """Of the groups that begin at `starts`, in float64."""
     if not np.isfinite(magnitudes.max()):
         row, column = np.argwhere(~np.isfinite(magnitudes))[0]
         row += part.start
         raise ArgumentError(
             f"Weight [{row}, {column}] is {weights[row, column]}, but weights must be finite in float32."
         )
-    return magnitudes
-
-
-def _group_means(weights: np.ndarray, size: int) -> np.ndarray:
-    columns = weights.shape[1]
-    starts = np.arange(0, columns, size)
-    counts = np.diff(starts, append=columns)
-    scales = np.empty((len(weights), len(starts)), np.float32)
-    for part in _pieces(weights):
-        scales[part] = np.add.reduceat(_magnitudes(weights, part).astype(np.float64), starts, axis=1) / counts
-    return scales
+    return np.add.reduceat(magnitudes.astype(np.float64), starts, axis=1)
 
 
 def _by_tensor_mean(weights: np.ndarray, bits: int, smallest: float) -> CodedMatrix:
-    total = sum(_magnitudes(weights, part).sum(dtype=np.float64) for part in _pieces(weights))
-    scales = np.full((len(weights), 1), max(total / weights.size, smallest), np.float32)
-    return _round(weights, bits, weights.shape[1], scales)
+    rows = np.zeros(1, int)  # one group each
+    total = sum(
+        _sums(weights, part, np.abs(_float32(floats)), rows).sum() for part, floats in _pieces(weights)
+    )
+    return _round(weights, bits, weights.shape[1], max(total / weights.size, smallest))
 
 
-def _round(weights: np.ndarray, bits: int, size: int, scales: np.ndarray) -> CodedMatrix:
-    """Ternary ties go to zero, which is even; a binary zero goes to +1."""
+def _round(weights: np.ndarray, bits: int, size: int, scale: float | None = None) -> CodedMatrix:
+    """By one `scale`, or each group's mean. Ternary ties go to zero, which is even; a binary zero to +1."""
     rows, columns = weights.shape
+    starts = np.arange(0, columns, size)
+    counts = np.diff(starts, append=columns)
     codes = np.empty((rows, -(-columns * bits // 8)), np.uint8)
-    for part in _pieces(weights):
-        values = weights[part].astype(np.float32, copy=False)
-        nonzero = np.abs(values) > _per_weight(scales[part] / 2, size, columns)
-        codes[part] = _codes(values >= 0, nonzero, bits)
+    scales = np.empty((rows, len(starts)), np.float32)
+    for part, floats in _pieces(weights):
+        magnitudes = np.abs(values := _float32(floats))
+        scales[part] = _sums(weights, part, magnitudes, starts) / counts if scale is None else scale
+        codes[part] = _codes(values >= 0, magnitudes > _per_weight(scales[part] / 2, size, columns), bits)
     return CodedMatrix(codes, scales, columns, bits, 1, size)

@@ -52,6 +52,18 @@ def test_scales_beyond_float16_stay_float32(size):
     np.testing.assert_allclose(quantize_matrix(weights).scales, means(weights, 128)[:, :1], rtol=1e-6)
 
 
+@pytest.mark.parametrize("dtype", [np.float16, np.float64])
+def test_a_transposed_matrix_of_many_pieces(dtype):
+    weights = np.random.default_rng(5).normal(size=(512, 3000)).astype(dtype).T
+    expected = quantize_matrix(np.ascontiguousarray(weights, np.float32)).dequantize()
+    assert np.array_equal(quantize_matrix(weights).dequantize(), expected)
+    assert np.array_equal(pack_if_low_bit(expected).dequantize(), expected)
+    expected[-1, -1] = weights[2900, 7] = np.inf
+    assert pack_if_low_bit(expected) is None
+    with pytest.raises(ArgumentError, match=r"\[2900, 7\] is inf"):
+        quantize_matrix(weights)
+
+
 def test_rounded_groups_can_be_written_to_gguf_types():
     weights = np.random.default_rng(3).normal(size=(4, 256)) * [[1], [0.02], [2e-5], [0]]
     for kind, name in (("ternary", "q2_0"), ("binary", "q1_0")):

@@ -10,7 +10,7 @@ from tritwise.errors import FormatError
 from tritwise.formats.apart import MLX
 from tritwise.formats.orders import has_code_three, pieces
 from tritwise.formats.record import BINARY, Format
-from tritwise.scales import cast_exactly
+from tritwise.scales import bits_of, cast_exactly
 
 
 def fit(matrix: CodedMatrix, target: Format) -> CodedMatrix:
@@ -71,30 +71,36 @@ def _from_weights(matrix: CodedMatrix, target: Format) -> CodedMatrix:
     """Find new codes and scales: each group's scale is its smallest magnitude other than zero."""
     rows, columns = matrix.shape
     bits, size = 1 if target.levels == BINARY else 2, _group_size(matrix, target)
-    parts = list(pieces(rows, 2 * columns))
+    parts = list(pieces(rows, 4 * columns))
+    exact = np.float32 if matrix.minimums is None and matrix.scales.dtype == np.float16 else np.float64
 
     def groups(part: slice) -> np.ndarray:
-        return matrix[part].dequantize(np.float64).reshape(-1, columns // size, size)
+        return matrix[part].dequantize(exact).reshape(-1, columns // size, size)
 
-    scales = np.concatenate([_smallest(np.abs(groups(part))) for part in parts])
+    scales, codes = np.empty((rows, columns // size)), np.empty((rows, -(-columns * bits // 8)), np.uint8)
     if target.group == "tensor":
-        scales[:] = _smallest(scales.reshape(-1))
-    codes = np.empty((rows, -(-columns * bits // 8)), np.uint8)
+        scales[:] = _smallest(np.concatenate([_smallest(groups(part)) for part in parts]).reshape(1, -1))
     for part in parts:
-        weights, scale = groups(part), scales[part, :, None]
-        levels = np.divide(weights, scale, out=np.full_like(weights, bits == 1), where=scale != 0)
-        if (wrong := np.argwhere(~np.isin(levels, target.levels))).size:
-            row, group, column = wrong[0]
+        weights = groups(part)
+        if target.group != "tensor":
+            scales[part] = _smallest(weights)
+        scale = scales[part, :, None].astype(exact)
+        with np.errstate(over="ignore"):
+            fits = np.logical_or.reduce([weights == level * scale for level in target.levels])
+        if not fits.all():
+            row, group, column = np.argwhere(~fits)[0]
             place = f"[{part.start + row}, {group * size + column}]"
             raise FormatError(_clash(target, place, weights[row, group, column], scale[row, group, 0]))
-        found = (levels > 0) if bits == 1 else levels + 1
-        codes[part] = pack_codes(found.astype(np.uint8).reshape(-1, columns), bits)
+        found = (weights >= 0).view(np.uint8)
+        if bits == 2:
+            found = found + (weights > 0).view(np.uint8) + (weights > scale).view(np.uint8)
+        codes[part] = pack_codes(found.reshape(-1, columns), bits)
     return CodedMatrix(codes, _cast_scales(scales, target), columns, bits, 1, size)
 
 
-def _smallest(magnitudes: np.ndarray) -> np.ndarray:
-    smallest = magnitudes.min(axis=-1, where=magnitudes > 0, initial=np.inf)
-    return np.where(np.isinf(smallest), 0, smallest)
+def _smallest(weights: np.ndarray) -> np.ndarray:
+    """The least magnitude other than zero along the last axis. In bits, less one, zero wraps to the top."""
+    return ((bits_of(np.abs(weights)) - 1).min(axis=-1) + np.uint8(1)).view(weights.dtype)
 
 
 def _clash(target: Format, place: str, weight: float, scale: float) -> str:

@@ -129,9 +129,12 @@ class Base3(Order):
 
     def write(self, codes: np.ndarray) -> np.ndarray:
         trits = unpack_codes(codes, 2)
-        value = np.zeros((len(codes), sum(width for width, _ in self.runs)), np.uint8)
+        digits = np.zeros((5, len(codes), sum(width for width, _ in self.runs)), np.uint8)
         for digit, target, weights in self._spans():
-            value[:, target] += trits[:, weights] * np.uint8(3 ** (4 - digit))
+            records(digits[digit][:, target])[:] = records(trits[:, weights])
+        value = digits[0]
+        for following in digits[1:]:
+            value = value * np.uint8(3) + following
         return ((value.astype(np.uint16) * 256 + 242) // 243).astype(np.uint8)
 
 
