@@ -110,6 +110,9 @@ def packed(report: Report, ggml: Ggml, bits: int, n: int, k: int, row_counts: li
             rivals[rule]()
             expected = kernels.linear(x, matrix[-CHECKED_ROWS:], None, "float" if rule == "int8" else rule)
             check(f"{rule} {m}x{n}x{k}", out[:, -CHECKED_ROWS:], expected, ERROR[rule])
+        if m >= 16:  # with the types of rows and results that cuBLAS has
+            halved = partial(tw.linear, rows.bfloat16(), activations="int8_per_token", out=out.bfloat16())
+            rivals["per_token_bf16"] = cycle(halved, modes["int8_per_token"][1], count)
         for name, own in dense.items() if m >= 16 else ():
             rivals[name] = cycle(partial(torch.nn.functional.linear, rows.to(own[0].dtype)), own, count)
         labels = {"kernel": "ternary" if bits == 2 else "binary", "m": m, "n": n, "k": k}
@@ -186,9 +189,11 @@ def summarise(report: Report) -> None:
         kernel, us = row["kernel"], row["us"]
         if (row.get("n"), row.get("k")) in LAYERS:
             pairs = [("int8", "llama.cpp"), ("float", "llama.cpp"), ("float", "cublas_f32")]
-            for ours, peer in *pairs, ("int8_per_token", "cublas_bf16"), ("tritwise", "cublas_bf16"):
-                if ours in us and peer in us:
-                    ratios[f"{kernel} {ours} over {peer}, M = {row['m']}"].append(us[peer] / us[ours])
+            pairs += [(ours, "cublas_bf16") for ours in ("int8_per_token", "per_token_bf16", "tritwise")]
+            for ours, peer in pairs:
+                for rows in row["m"], "16 to 512" if row["m"] >= 16 else "1 to 4":
+                    if ours in us and peer in us:
+                        ratios[f"{kernel} {ours} over {peer}, M = {rows}"].append(us[peer] / us[ours])
         if row.get("bytes", 0) > 20e6 and (row.get("m") == 1 or kernel == "layer_norm"):
             rate = row["bytes"] / us.get("int8", us.get("tritwise")) / 1e3
             name = f"{kernel} {row['bytes'] / 1e6:.0f} MB, share of read bandwidth"

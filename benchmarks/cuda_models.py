@@ -22,6 +22,7 @@ from tritwise.cli.model_bench import measure
 
 DEPTH = 4096
 REPEATS = 5
+WITHOUT_PEER = {"2b4t"}  # llama.cpp leaves its head on the CPU
 
 
 def our_turn(model, deep: bool) -> dict[str, float]:
@@ -68,7 +69,7 @@ def main() -> None:
         deep, samples = shape.startswith("bonsai-"), defaultdict(lambda: defaultdict(list))
         for _ in range(args.rounds):
             turns = {"tritwise": our_turn(model, deep)}
-            if args.peer:
+            if args.peer and name not in WITHOUT_PEER:
                 turns["llama.cpp"] = peer_turn(args.peer, model_file(args.folder, shape, peer_kind), deep)
             for program, rates in turns.items():
                 for test, rate in rates.items():

@@ -44,6 +44,8 @@ def run_assembly(code, *operands):
     """The results of one of `ptx.py`'s snippets. Only their bits count."""
     global shared
     numbers = [int(n, 0) for n in re.findall(r"[ \[](0x\w+|\d+)[;,\]]", code)]
+    if "wait_group" in code:
+        return [np.zeros(1, np.int32)]
     if "ld.global" in code and "v4" in code:
         assert not (operands[0] % 16).any()
         return [load(operands[0] + np.uint64(4 * i), np.dtype(np.int32), *operands[1:]) for i in range(4)]
@@ -161,7 +163,7 @@ def install():
     interpreter._patch_lang = lambda function: SimpleNamespace(restore=lambda: None)
     ptx.gdc_wait = ptx.gdc_launch_dependents = lambda: None
 
-    backend = CudaBackend("cuda", InterpretedGpu(torch.device("cpu"), 4, True, 232448))
+    backend = CudaBackend("cuda", InterpretedGpu(torch.device("cpu"), 4, 9, 232448))
     backends._backends["cuda"] = backend
     for dtype in torch.float32, torch.float16, torch.bfloat16:
         arrays._admit(dtype, "")

@@ -21,7 +21,7 @@ class CompilingGpu(Gpu):
     @classmethod
     def of(cls, capability, device="cpu"):
         processors, shared_bytes = CARDS[capability]
-        return cls(torch.device(device), processors, capability >= 90, shared_bytes, capability)
+        return cls(torch.device(device), processors, capability // 10, shared_bytes, capability)
 
     def launch(self, kernel, grid, *arguments, **options):
         previous = driver._active

@@ -55,6 +55,15 @@ def test_packed(backend, coding, rule, m, instruction):
     assert instruction in last_code(backend)
 
 
+@pytest.mark.parametrize("backend", [90], indirect=True)
+@pytest.mark.parametrize(("coding", "m"), [("ternary", 512), ("binary", 64), ("ternary_row", 16)])
+def test_weights_are_unpacked_only_once_the_tensor_cores_have_read_the_last(backend, coding, m):
+    w = backend.pack(random_matrix(np.random.default_rng(0), coding, 4096, 512))
+    backend.packed_linear(torch.empty(m, 512), w, None, "int8", torch.empty(m, 4096))
+    code = last_code(backend)
+    assert code.index("wait_group.sync.aligned 0") < code.index("sub.f16x2") < code.index("wgmma.mma_async")
+
+
 def test_dense_and_norm(backend):
     w, x = torch.empty(256, 1024, dtype=torch.bfloat16), torch.empty(2, 1024)
     backend.dense_linear(x, w, torch.empty(256), torch.empty(2, 256))

@@ -13,7 +13,10 @@ from tritwise.conformance.case import activations, require_close
 from tritwise.conformance.packed import random_matrix, require_product
 from tritwise.errors import DeviceError
 from tritwise.models.decoder import record
-from tritwise.models.synthetic import TINY, random_checkpoint
+from tritwise.models.synthetic import SHAPES, TINY, random_checkpoint
+from tritwise.runtime import Model
+from tritwise.runtime.options import Options
+from tritwise.runtime.request import Request
 from tritwise.step import Sampling, Segment, Step
 
 if not cuda.hardware():
@@ -53,7 +56,7 @@ def test_a_chain_in_a_graph_on_the_callers_stream_matches_calls_that_wait(rng, m
         assert y.isfinite().all() and torch.equal(y, chain(x, torch.cuda.synchronize))
 
 
-@pytest.mark.parametrize("m", [1, 16, 64, 300])
+@pytest.mark.parametrize("m", [1, 16, 32, 64, 300, 512])
 @pytest.mark.parametrize(
     ("coding", "rule"), [("binary", "int8"), ("ternary", "float"), ("ternary_row", "int8_per_token")]
 )
@@ -64,7 +67,32 @@ def test_the_tiles_of_real_layers(rng, coding, rule, m, n, k):
     y = tw.linear(rows, packed, activations=rule)
     some = np.r_[0:n:37, n - 1]
     require_product(y.cpu().numpy()[:, some], x, w[some], rule)
-    assert torch.equal(y, tw.linear(rows, packed, activations=rule))
+    for _ in range(20):  # a race spoils few sums, and not in every run
+        assert torch.equal(y, tw.linear(rows, packed, activations=rule))
+
+
+@pytest.mark.parametrize(("n", "k"), [(4096, 4096), (2560, 2560), (12288, 2048)])
+def test_a_dense_row_gets_the_same_bits_in_company(n, k):
+    w, x = torch.randn(n, k, device="cuda").bfloat16(), torch.randn(4, k, device="cuda")
+    alone = torch.cat([tw.linear(row[None], w) for row in x])
+    assert all(torch.equal(tw.linear(x[:m], w), alone[:m]) for m in (2, 3, 4))
+
+
+@pytest.mark.parametrize("shape", ["bonsai-1.7b", "bitnet-2b4t", "bonsai2-2b"])
+def test_a_model_of_real_size_gives_the_same_bits_every_time(rng, shape):
+    """The first run of a step's shape launches kernels, and later ones replay a graph."""
+    model = Model(SHAPES[shape](), "cuda")
+    vocabulary = model.config.vocabulary
+    prompt, options = rng.integers(vocabulary, size=256).tolist(), Options(temperature=0.5, top_k=20, seed=0)
+
+    def run():
+        model.engine.forget()
+        request = Request(prompt, 128, options, vocabulary, logits=True)
+        return np.stack([token.logits for token in model.engine.tokens(request)])
+
+    first = run()
+    for _ in range(8):
+        assert np.flatnonzero((run() != first).any(1)).tolist() == []
 
 
 def test_a_product_allocates_nothing_the_size_of_its_weights(rng):

@@ -135,20 +135,13 @@ def attend_decoding(
 ) -> None:
     """Unless `long`, no row has more than `heads.first_block` positions before it."""
     rows, shape = len(qkv), constants(heads)
-    first, warps = heads.first_block if long else TUNE[0] or heads.block, 4 if long else TUNE[1]
+    first = heads.first_block if long else heads.block
     splits = min(max(1, 2 * gpu.processors // (rows * heads.kv_heads)), MAX_SPLITS) if long else 1
     parts = gpu.empty(rows, heads.heads, splits, heads.block_d + 4) if splits > 1 else None
     arguments: tuple = layer, words, qkv, out, parts, shape, first, heads.block, splits
-    options = {
-        "num_warps": warps,
-        "num_stages": 3 if gpu.hopper else 2,
-        "maxnreg": 128 if warps == 8 else None,
-    }
-    gpu.launch(decode_kernel, (heads.kv_heads, rows, splits), *arguments, **options)
+    grid = heads.kv_heads, rows, splits
+    gpu.launch(decode_kernel, grid, *arguments, num_warps=4, num_stages=3 if gpu.hopper else 2)
     if parts is not None:
         arguments = words, qkv, out, parts, shape, first, splits, power_above(splits)
         grid = heads.heads, rows, ceil_div(heads.dim, MERGED.value)
         gpu.launch(merge_kernel, grid, *arguments, num_warps=1)
-
-
-TUNE = None, 4

@@ -1,17 +1,16 @@
 """The op `plan.DeltaNet`, in three launches.
 
-Convolve  All rows at once: the convolution, SiLU, and queries and keys scaled to length 1.
-Recur     The columns of a head's matrix do not affect each other. So one warp keeps a few of them in
-          registers, and walks a segment's tokens with the next one's vectors already loaded.
+Convolve  All rows at once: the convolution, SiLU, queries and keys scaled to length 1, and the two rates.
+Recur     The columns of a head's matrix do not affect each other. So a program keeps a slice of them in
+          registers, and walks a segment's tokens with the next few ones' vectors already loaded.
 Gate      All rows at once: the norm of each head, times silu(z).
 
-A layer's share of a state is its matrices, as [value heads, slices, head_dim, SLICE], and then the last
-three inputs of the convolution.
+A layer's share of a state is its matrices, as [value heads, slices, a thread's values, SLICE, lanes], and
+then the last three inputs of the convolution.
 """
 
 # Kernels grow tuples, which Triton cannot unpack.
-# mypy: disable-error-code="assignment"
-# ruff: noqa: RUF005
+# mypy: disable-error-code="assignment,var-annotated"
 
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -26,7 +25,10 @@ from tritwise.backends.cuda.gpu import Gpu, ceil_div, constants, power_above
 from tritwise.backends.cuda.operands import inverse_rms
 from tritwise.backends.cuda.slabs import locate
 
-SLICE = tl.constexpr(8)  # columns
+SLICE = tl.constexpr(16)  # columns
+LANES = tl.constexpr(8)  # threads that share a column
+TOKENS_AHEAD = 3  # as many as fit in REGISTERS
+REGISTERS = 168  # so that three programs fit on a processor
 HISTORY = tl.constexpr(plan.CONVOLUTION_TAPS - 1)
 UNIT_EPS = tl.constexpr(plan.UNIT_EPS)
 
@@ -67,56 +69,81 @@ def _input(
     return remembered + tl.load(qkvz + row * (D.channels + D.width) + channel, live & (index >= 0), 0.0)
 
 
-@triton.jit
+@triton.jit(do_not_specialize_on_alignment=["segments"])
 def convolve_kernel(
     layer: tl.tuple,
     words: tl.tensor,
     segments: tl.tensor,
     qkvz: tl.tensor,
+    rates: tl.tensor,
     mixed: tl.tensor,
+    factors: tl.tensor,
     D: tl.constexpr,
+    ROWS: tl.constexpr,
     HOPPER: tl.constexpr,
 ) -> None:
+    """`factors` [rows, value heads, 2] gets what a matrix fades by, and the strength of its update."""
     ptx.release(HOPPER)
-    head, row = tl.program_id(0), tl.program_id(1)
-    channel = head * D.dim + tl.arange(0, D.dim)
+    head, row = tl.program_id(0), tl.program_id(1) * ROWS + tl.arange(0, ROWS)[:, None]
+    channel = head * D.dim + tl.arange(0, D.dim)[None, :]
     segment = segments + tl.load(words + row * message.ROW_WORDS + message.SEGMENT) * message.SEGMENT_WORDS
     taps = ()
     for tap in tl.static_range(HISTORY + 1):
         taps += (tl.load(layer.taps + tap * D.channels + channel),)
     ptx.wait(HOPPER)
-    y = tl.zeros((D.dim,), tl.float32)
+    y = tl.zeros((ROWS, D.dim), tl.float32)
     for tap in tl.static_range(HISTORY + 1):
         y += taps[tap] * _input(layer, segment, qkvz, row - HISTORY + tap, channel, D)
+    own = head - 2 * D.key_heads
+    if own >= 0:
+        rate, pair = rates + row * 2 * D.value_heads + own, factors + (row * D.value_heads + own) * 2
+        alpha, beta = tl.load(rate) + tl.load(layer.decay_bias + own), tl.load(rate + D.value_heads)
+        tl.store(pair, tl.exp(tl.load(layer.decay + own) * _softplus(alpha)))
+        tl.store(pair + 1, tl.sigmoid(beta))
     y *= tl.sigmoid(y)
-    if head < 2 * D.key_heads:
-        y *= tl.rsqrt(tl.sum(y * y) + UNIT_EPS) * tl.where(head < D.key_heads, D.dim**-0.5, 1.0)
+    if own < 0:
+        y *= tl.rsqrt(tl.sum(y * y, 1, keep_dims=True) + UNIT_EPS)
+        y *= tl.where(head < D.key_heads, D.dim**-0.5, 1.0)
     tl.store(mixed + row * D.channels + channel, y)
 
 
 @triton.jit
-def _token(mixed: tl.tensor, rates: tl.tensor, row: tl.tensor, D: tl.constexpr) -> tl.tuple:
-    """A row's query, key, slice of the value, alpha and beta, for this program's head."""
-    head, d = tl.program_id(1), tl.arange(0, D.dim)[:, None]
-    column = tl.program_id(0) * SLICE + tl.arange(0, SLICE)[None, :]
+def _token(mixed: tl.tensor, factors: tl.tensor, row: tl.tensor, D: tl.constexpr) -> tl.tuple:
+    """Each lane's part of a row's query and key, the slice of its value, and its factors."""
+    head, lane = tl.program_id(1), tl.arange(0, LANES)[None, :]
+    column = tl.program_id(0) * SLICE + tl.arange(0, SLICE)[:, None]
     mixed += row * D.channels
-    rates += row * 2 * D.value_heads + head
-    query = mixed + head // D.run % D.key_heads * D.dim + d
-    key, value = query + D.key_heads * D.dim, mixed + (2 * D.key_heads + head) * D.dim + column
-    vectors = ptx.load(query, d >= 0), ptx.load(key, d >= 0), ptx.load(value, column >= 0)
-    return vectors + (tl.load(rates), tl.load(rates + D.value_heads))
+    query, q, k = mixed + head // D.run % D.key_heads * D.dim + 4 * lane, (), ()
+    for first in tl.static_range(0, D.dim, 4 * LANES):
+        q += ptx.load_words(query + first, lane >= 0, False)
+        k += ptx.load_words(query + D.key_heads * D.dim + first, lane >= 0, False)
+    factors += (row * D.value_heads + head) * 2
+    value = ptx.load(mixed + (2 * D.key_heads + head) * D.dim + column, column >= 0)
+    return q, k, value, tl.load(factors), tl.load(factors + 1)
 
 
 @triton.jit
+def _times(vector: tl.tuple, memory: tl.tuple) -> tl.tensor:
+    """As [SLICE, 1]. Four sums make the chains of additions short."""
+    sums = ()
+    for i in tl.static_range(len(memory)):
+        term = vector[i].to(tl.float32, bitcast=True) * memory[i]
+        sums += (term if i < 4 else sums[i - 4] + term,)
+    LAST: tl.constexpr = len(memory) - 4
+    return tl.sum((sums[LAST] + sums[LAST + 1]) + (sums[LAST + 2] + sums[LAST + 3]), 1, keep_dims=True)
+
+
+@triton.jit(do_not_specialize_on_alignment=["segments"])
 def recur_kernel(
     layer: tl.tuple,
     segments: tl.tensor,
     qkvz: tl.tensor,
-    rates: tl.tensor,
     mixed: tl.tensor,
+    factors: tl.tensor,
     out: tl.tensor,
     D: tl.constexpr,
     CHANNELS: tl.constexpr,
+    AHEAD: tl.constexpr,
     HOPPER: tl.constexpr,
 ) -> None:
     """Each of a segment's programs also moves CHANNELS of the convolution's last inputs to the new state."""
@@ -126,27 +153,36 @@ def recur_kernel(
     end = first + tl.load(segment + message.COUNT).to(tl.int32)
     if end == first:  # never segment 0, so some program waits
         return
-    share, column = head * (D.dim // SLICE) + tl.program_id(0), tl.arange(0, SLICE)[None, :]
-    inside = (share * D.dim + tl.arange(0, D.dim)[:, None]) * SLICE + column
-    memory = tl.load(
-        _state(layer, segment + message.STATE_IN) + inside, tl.load(segment + message.FRESH) == 0, 0.0
-    )
-    decay, decay_bias = tl.load(layer.decay + head), tl.load(layer.decay_bias + head)
-    after = _state(layer, segment + message.STATE_OUT)
+    share = head * (D.dim // SLICE) + tl.program_id(0)
+    column, lane = tl.arange(0, SLICE)[:, None], tl.arange(0, LANES)[None, :]
+    inside = share * D.dim * SLICE + column * LANES + lane
+    before, after = _state(layer, segment + message.STATE_IN), _state(layer, segment + message.STATE_OUT)
+    memory, goes_on = (), tl.load(segment + message.FRESH) == 0
+    for i in tl.static_range(D.dim // LANES):
+        memory += (ptx.load(before + inside + i * SLICE * LANES, goes_on),)
     out += head * D.dim + tl.program_id(0) * SLICE + column
     ptx.wait(HOPPER)
 
-    following = _token(mixed, rates, first, D)
+    tokens = ()
+    for ahead in tl.static_range(AHEAD):
+        tokens += (_token(mixed, factors, tl.minimum(first + ahead, end - 1), D),)
     channel, last = share * CHANNELS + tl.arange(0, CHANNELS), ()
     for age in tl.static_range(HISTORY):
         last += (_input(layer, segment, qkvz, end - HISTORY + age, channel, D),)
-    for row in range(first, end):
-        q, k, v, alpha, beta = following
-        following = _token(mixed, rates, tl.minimum(row + 1, end - 1), D)
-        memory *= tl.exp(decay * _softplus(alpha + decay_bias))
-        memory += k * (tl.sigmoid(beta) * (v - tl.sum(k * memory, 0, keep_dims=True)))
-        ptx.store(out + row * D.width, tl.sum(q * memory, 0, keep_dims=True), column >= 0, False)
-    tl.store(after + inside, memory)
+    for start in range(first, end, AHEAD):
+        following = ()
+        for ahead in tl.static_range(AHEAD):
+            row, token = start + ahead, tokens[ahead]
+            fade, strength = tl.where(row < end, token[3], 1.0), tl.where(row < end, token[4], 0.0)
+            change, changed = strength * (token[2] - fade * _times(token[1], memory)), ()
+            for i in tl.static_range(len(memory)):
+                changed += (tl.fma(token[1][i].to(tl.float32, bitcast=True), change, fade * memory[i]),)
+            memory = changed
+            ptx.store(out + row * D.width, _times(token[0], memory), (lane == 0) & (row < end), False)
+            following += (_token(mixed, factors, tl.minimum(row + AHEAD, end - 1), D),)
+        tokens = following
+    for i in tl.static_range(len(memory)):
+        ptx.store(after + inside + i * SLICE * LANES, memory[i], lane >= 0, False)
     for age in tl.static_range(HISTORY):
         tl.store(after + D.width * D.dim + age * D.channels + channel, last[age], channel < D.channels)
 
@@ -159,17 +195,20 @@ def _softplus(x: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def gate_kernel(
-    layer: tl.tuple, qkvz: tl.tensor, out: tl.tensor, D: tl.constexpr, HOPPER: tl.constexpr
+    layer: tl.tuple,
+    qkvz: tl.tensor,
+    out: tl.tensor,
+    D: tl.constexpr,
+    ROWS: tl.constexpr,
+    HOPPER: tl.constexpr,
 ) -> None:
-    row, d = tl.program_id(1), tl.arange(0, D.dim)
+    row, d = tl.program_id(1) * ROWS + tl.arange(0, ROWS)[:, None], tl.arange(0, D.dim)[None, :]
     column, gain = tl.program_id(0) * D.dim + d, tl.load(layer.gain + d)
     ptx.release(HOPPER)
     ptx.wait(HOPPER)
-    y, z = (
-        tl.load(out + row * D.width + column),
-        tl.load(qkvz + row * (D.channels + D.width) + D.channels + column),
-    )
-    y *= inverse_rms(tl.sum(y * y), D.dim, layer.eps) * gain
+    y = tl.load(out + row * D.width + column)
+    z = tl.load(qkvz + row * (D.channels + D.width) + D.channels + column)
+    y *= inverse_rms(tl.sum(y * y, 1, keep_dims=True), D.dim, layer.eps) * gain
     tl.store(out + row * D.width + column, y * z * tl.sigmoid(z))
 
 
@@ -184,11 +223,25 @@ def delta_net(
 ) -> torch.Tensor:
     rows, slices = len(qkvz), op.head_dim // SLICE.value
     sizes = constants(Sizes(op.key_heads, op.value_heads, op.run, op.head_dim, op.width, op.channels))
-    mixed, out = gpu.empty(rows, op.channels), gpu.empty(rows, op.width)
-    grid: tuple[int, ...] = op.channels // op.head_dim, rows
-    gpu.launch(convolve_kernel, grid, layer, words, segments, qkvz, mixed, sizes, num_warps=1)
-    grid = slices, op.value_heads, len(segments) // message.SEGMENT_WORDS.value
+    mixed, factors = gpu.empty(rows, op.channels), gpu.empty(rows, op.value_heads, 2)
+    out, count = gpu.empty(rows, op.width), len(segments) // message.SEGMENT_WORDS.value
+    block, warps = (1, 1) if rows % 8 else (8, 4)
+
+    arguments: tuple = layer, words, segments, qkvz, rates, mixed, factors, sizes, block
+    gpu.launch(convolve_kernel, (op.channels // op.head_dim, rows // block), *arguments, num_warps=warps)
     channels = power_above(ceil_div(op.channels, slices * op.value_heads))
-    gpu.launch(recur_kernel, grid, layer, segments, qkvz, rates, mixed, out, sizes, channels, num_warps=1)
-    gpu.launch(gate_kernel, (op.value_heads, rows), layer, qkvz, out, sizes, num_warps=1)
+    arguments = (
+        layer,
+        segments,
+        qkvz,
+        mixed,
+        factors,
+        out,
+        sizes,
+        channels,
+        TOKENS_AHEAD if rows > count else 1,
+    )
+    options = {"num_warps": 4, "num_stages": 1, "maxnreg": REGISTERS}
+    gpu.launch(recur_kernel, (slices, op.value_heads, count), *arguments, **options)
+    gpu.launch(gate_kernel, (op.value_heads, rows // block), layer, qkvz, out, sizes, block, num_warps=warps)
     return out

@@ -176,7 +176,7 @@ def dense_product(
     m, n = source.x.shape[-2], w.shape[-2]
     if m <= MAX_VECTOR_ROWS:
         batches, arguments = _arguments(source, w, target)
-        *tile, warps = _vector_tile(gpu, n, w.shape[-1])
+        *tile, warps = _vector_tile(gpu, m, n, w.shape[-1])
         grid = (batches * ceil_div(n, tile[0]),)
         aligned = _aligned(w) and _aligned(source.x)
         return gpu.launch(dense_gemv_kernel, grid, *arguments, m, epilogue, aligned, *tile, num_warps=warps)
@@ -196,11 +196,13 @@ def _aligned(array: torch.Tensor) -> bool:
     return inner == 1 and array.data_ptr() % 16 == 0 and gcd(array.shape[-1], *outer) % 8 == 0
 
 
-def _vector_tile(gpu: Gpu, n: int, k: int) -> tuple[int, int, int, int]:
-    """Rows, lanes along K, loads in flight and warps. They fix the order of the sums, so M has no say."""
-    if n >= 128 * gpu.processors or k <= 512:  # enough rows for each warp to have its own
+def _vector_tile(gpu: Gpu, m: int, n: int, k: int) -> tuple[int, int, int, int]:
+    """Rows, lanes along K, loads in flight and warps. Lanes fix the order of the sums, so M has no say there."""
+    if n >= 64 * gpu.processors or k <= 512:  # enough rows for each warp to have its own
         return 8, 32, 2, 2
-    return 4, 128, 2, 4
+    if k < 4096 and k % 1024:  # more lanes would idle at the end of a row
+        return 4, 64, 2, 2
+    return (4, 128, 2, 4) if m <= 2 else (8, 128, 1, 4)
 
 
 def dense_gemm(

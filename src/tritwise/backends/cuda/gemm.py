@@ -103,8 +103,10 @@ def _add_block(
             scale = tl.load(w.scales + group + tl.arange(0, T.groups)[None, :])
             scale = tl.broadcast_to(scale[:, :, None], (T.block_n, T.groups, 4 * CHUNKS // T.groups))
             scale = tl.reshape(scale, (T.block_n, CHUNKS, 4))
+            ptx.finish_products(T.asynchronous)
             sums = tl.dot(_unpack(words, scale, piece * FIELDS, FIELDS, TYPE, W), tl.load(at), sums)
         elif T.scaling == "rows":
+            ptx.finish_products(T.asynchronous)
             sums = tl.dot(_unpack(words, None, 0, FIELDS, TYPE, W), tl.load(at), sums, out_dtype=sums.dtype)
         else:
             scale = ptx.load_constant(w.scales + group).to(tl.float32)

@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -33,14 +33,19 @@ class Launch(NamedTuple):
 class Gpu:
     device: torch.device
     processors: int
-    hopper: bool  # compute capability 9.0 or later: dependent launch
+    generation: int  # the major number of the compute capability
     shared_bytes: int  # the most shared memory that a program can have
 
     @classmethod
     def open(cls, index: int) -> "Gpu":
         card: Any = torch.cuda.get_device_properties(index)
         device = torch.device("cuda", index)
-        return cls(device, card.multi_processor_count, card.major >= 9, card.shared_memory_per_block_optin)
+        return cls(device, card.multi_processor_count, card.major, card.shared_memory_per_block_optin)
+
+    @cached_property
+    def hopper(self) -> bool:
+        """Hopper or later, which have dependent launch."""
+        return self.generation >= 9
 
     def launch(self, kernel: Any, grid: tuple[int, ...], *arguments: Any, **options: Any) -> Launch:
         """Start a kernel on the current stream.

@@ -44,7 +44,7 @@ def store_kernel(
     store_own(layer, qkv + row * A.row_width, distance, head, live, live, position, rotation, A)
 
 
-@triton.jit
+@triton.jit(do_not_specialize_on_alignment=["tiles"])
 def prompt_kernel(
     layer: tl.tuple,
     words: tl.tensor,

@@ -27,6 +27,17 @@ def wait(HOPPER: tl.constexpr) -> None:
 
 
 @triton.jit
+def finish_products(ASYNCHRONOUS: tl.constexpr) -> None:
+    """Wait until Hopper's tensor cores have finished what they were given.
+
+    They read an operand in registers while later instructions run. Triton 3.6 lets the next round of a loop
+    overwrite it too early, which spoils a sum now and then.
+    """
+    if ASYNCHRONOUS:
+        tl.inline_asm_elementwise("wgmma.wait_group.sync.aligned 0;", "=r", [], tl.int32, False, 1)
+
+
+@triton.jit
 def load_chunk(pointer: tl.tensor) -> tl.tuple:
     """16 bytes that are read only once, as four words. L2 drops them first, and so keeps code and cache."""
     code: tl.constexpr = (

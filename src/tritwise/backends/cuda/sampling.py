@@ -47,7 +47,7 @@ def _gumbel(key: tl.tensor, ids: tl.tensor) -> tl.tensor:
     return -tl.log(tl.where(u < 1 / 16, series, -tl.log(complement)))
 
 
-@triton.jit
+@triton.jit(do_not_specialize_on_alignment=["outputs"])
 def survey_kernel(
     logits: tl.tensor,
     words: tl.tensor,
@@ -171,7 +171,7 @@ def _draw(
     return token
 
 
-@triton.jit
+@triton.jit(do_not_specialize_on_alignment=["outputs"])
 def draw_kernel(
     logits: tl.tensor,
     words: tl.tensor,

@@ -5,7 +5,8 @@ The numbers were measured on an H100, on the layers of Bonsai and BitNet, alone 
 
 from dataclasses import dataclass, field
 from functools import lru_cache
-from typing import Literal
+from itertools import product
+from typing import Literal, NamedTuple
 
 from tritwise.backends.cuda.gpu import Gpu, ceil_div, power_above, power_below
 from tritwise.backends.cuda.weights import Layout
@@ -17,9 +18,30 @@ REGISTERS = 128  # so that two vector programs fit on a processor, of one kernel
 MAX_HELD = 60  # of those registers may hold weights; a program that walks has two tiles of up to 40
 MAX_STAGED_BYTES = 47 << 10  # of the 48 KiB that a kernel may declare; reductions need the rest
 MAX_UNFLUSHED_COLUMNS = 1 << 16  # tensor cores cut their sums short, where float32 additions round
+MAX_SPLITS = 8
+ENOUGH_TILES = 0.7  # to a processor, so that up to 16 rows gain nothing from splitting K
 
 Operand = Literal["int8", "float16", "bfloat16"]
 Scaling = Literal["weights", "blocks", "rows"]
+
+
+class Blocking(NamedTuple):
+    n: int
+    m: int
+    k: int
+    stages: int
+
+
+# For many rows: the programs that fit on a processor, and the microseconds they take over 4096 columns.
+WAVES: dict[Operand, dict[Blocking, tuple[int, float]]] = {
+    "float16": {Blocking(64, 128, 128, 3): (2, 28), Blocking(128, 128, 128, 3): (2, 50)},
+    "int8": {
+        Blocking(64, 64, 256, 4): (2, 9),
+        Blocking(64, 128, 256, 3): (2, 14),
+        Blocking(64, 128, 128, 4): (3, 20.5),
+        Blocking(64, 256, 128, 3): (2, 25),
+    },
+}
 
 
 @dataclass(frozen=True)
@@ -43,6 +65,7 @@ class MatrixTile:
     block_m: int
     block_k: int
     stages: int
+    asynchronous: bool  # whether the card has Hopper's `wgmma`
     splits: int
     blocks: int  # in a split
     operand: Operand
@@ -55,8 +78,9 @@ class MatrixTile:
 @lru_cache(maxsize=4096)
 def choose(gpu: Gpu, w: Layout, fits_float16: bool, rule: Rule, m: int, n: int) -> VectorTile | MatrixTile:
     if m <= MAX_VECTOR_ROWS:
-        for phases in 1, 2:
-            tile = _vector_tile(gpu, w, rule, n, *_vector_shape(gpu, w, n), phases)
+        block_n, lanes = _vector_shape(gpu, w, n)
+        for phases in 1, 3 if ceil_div(w.chunks, lanes) % 3 == 0 else 2:
+            tile = _vector_tile(gpu, w, rule, n, block_n, lanes, phases)
             if tile.shared_bytes <= MAX_STAGED_BYTES and (
                 phases == 1 or (rule == "float" and not tile.walks)
             ):
@@ -91,7 +115,8 @@ def _vector_tile(
     return VectorTile(block_n, lanes, programs, n > block_n * programs, phases, steps, _pieces(w), *staging)
 
 
-def _arithmetic(w: Layout, fits_float16: bool, rule: Rule, m: int) -> tuple[Operand, Scaling]:
+def _arithmetic(w: Layout, fits_float16: bool, rule: Rule, short: bool) -> tuple[Operand, Scaling]:
+    """A `short` product has so few rows and columns that scaling sums costs less than scaling weights."""
     if rule == "float":
         return "bfloat16", "blocks"
     if rule == "int8_per_token":
@@ -100,40 +125,61 @@ def _arithmetic(w: Layout, fits_float16: bool, rule: Rule, m: int) -> tuple[Oper
         return "float16", "blocks"
     if not w.group:
         return "float16", "rows"
-    fewer_sums_than_weights = m <= 16 and w.group >= 128
-    return "float16", "weights" if fits_float16 and not fewer_sums_than_weights else "blocks"
-
-
-POLICY = dict(small=4, mid=3, tall16=9999, k64=128, least=512, blocks=True, pow2=False)
+    return "float16", "weights" if fits_float16 and not (short and w.group >= 128) else "blocks"
 
 
 def _matrix_tile(gpu: Gpu, w: Layout, fits_float16: bool, rule: Rule, m: int, n: int) -> MatrixTile:
-    P = POLICY
-    operand, scaling = _arithmetic(w, fits_float16, rule, m if P["blocks"] else 99)
-    block_m = min(max(power_above(m), 16), 32 if rule == "float" else 128)
-    m_tiles = ceil_div(m, block_m)
-    tall_tiles = ceil_div(n, 128) * m_tiles / gpu.processors
-    tall = (tall_tiles >= (1 if rule == "float" else 4) and (scaling != "blocks" or block_m <= 32)) or (
-        m <= 16 and n >= P["tall16"]
-    )
-    block_n = 128 if tall else 64
+    spread = ceil_div(n, 64) / gpu.processors  # tiles of the least height to a processor
+    operand, scaling = _arithmetic(w, fits_float16, rule, m <= 16 and spread < ENOUGH_TILES)
     if scaling == "blocks":
-        block_k = min(w.group or 128, 128)
+        blocking, splits = _scaled_blocks(gpu, w, rule, m, n)
+    elif m <= 64:
+        blocking, splits = _few_rows(operand, m, w.columns, spread)
     else:
-        block_k = (256 if m <= 32 else P["k64"] if m <= 64 else 128) * (
-            2 if operand == "int8" and not tall else 1
-        )
-    block_k = 16 * w.fields if _pieces(w) > 1 else max(block_k, 16 * w.fields)
+        blocking, splits = _many_rows(gpu, operand, m, n, w.columns)
+    block_n, block_m, block_k, stages = blocking
+    pieces, chunk = _pieces(w), 16 * w.fields
+    block_k = chunk if pieces > 1 else max(block_k, chunk)
+    blocks = ceil_div(w.columns, block_k * max(1, min(splits, MAX_SPLITS)))
+    groups = max(1, block_k // pieces // (w.group or block_k))
+    shape = block_n, block_m, block_k, stages - (gpu.shared_bytes < 128 << 10), gpu.generation == 9
+    work = ceil_div(w.columns, block_k * blocks), blocks, operand, scaling
+    return MatrixTile(*shape, *work, (operand, scaling) == ("int8", "rows"), pieces, groups)
 
-    wanted = (
-        (P["small"] if m <= 32 else P["mid"] if m <= 64 else 2)
-        * gpu.processors
-        // (ceil_div(n, block_n) * m_tiles)
-    )
-    wanted = power_below(wanted) if P["pow2"] else wanted
-    blocks = ceil_div(w.columns, block_k * max(1, min(wanted, w.columns // P["least"], 8)))
-    deep = block_m * block_k <= 8192 and rule != "float"
-    stages = (4 if deep else 3) - (gpu.shared_bytes < 128 << 10)
-    groups = max(1, block_k // _pieces(w) // (w.group or block_k))
-    shape = block_n, block_m, block_k, stages, ceil_div(w.columns, block_k * blocks), blocks
-    return MatrixTile(*shape, operand, scaling, (operand, scaling) == ("int8", "rows"), _pieces(w), groups)
+
+def _scaled_blocks(gpu: Gpu, w: Layout, rule: Rule, m: int, n: int) -> tuple[Blocking, int]:
+    """The blocking and the splits where each block has sums of its own, which take registers."""
+    block_m = min(max(power_above(m), 16), 32 if rule == "float" else 128)
+    block_k, m_tiles = min(w.group or 128, 128), ceil_div(m, block_m)
+    tall = block_m <= 32 and ceil_div(n, 128) * m_tiles >= (1 if rule == "float" else 4) * gpu.processors
+    block_n, stages = 128 if tall else 64, 4 if block_m * block_k <= 8192 and rule != "float" else 3
+    programs = (4 if m <= 32 else 3 if m <= 64 else 2) * gpu.processors
+    splits = min(programs // (ceil_div(n, block_n) * m_tiles), w.columns // 512)
+    return Blocking(block_n, block_m, block_k, stages), splits
+
+
+def _few_rows(operand: Operand, m: int, k: int, spread: float) -> tuple[Blocking, int]:
+    """Each round of a program's loop has a fixed cost, so blocks are long and splits few."""
+    if m <= 16 and spread >= ENOUGH_TILES:
+        return Blocking(64, 16, 512, 3), 1
+    block_m = max(power_above(m), 16)
+    if operand == "int8":
+        return Blocking(64, block_m, 256, 3 if m > 32 else 4), min(int(1.5 / spread), k // 1024)
+    if m <= 32:
+        return Blocking(64, block_m, 256, 4), min(int(3 / spread), k // 512)
+    if spread > 2 or (spread < 1 and k % 1024):  # three programs fit on a processor, not two
+        return Blocking(64, 64, 128, 4), min(int(3 / spread), k // 512)
+    return Blocking(64, 64, 256, 3), min(int(2 / spread), k // 512)
+
+
+def _many_rows(gpu: Gpu, operand: Operand, m: int, n: int, k: int) -> tuple[Blocking, int]:
+    """Programs run in waves, and a wave takes as long whether or not it is full."""
+
+    def microseconds(choice: tuple[Blocking, int]) -> float:
+        blocking, splits = choice
+        resident, wave = WAVES[operand][blocking]
+        programs = ceil_div(n, blocking.n) * ceil_div(m, blocking.m) * splits
+        adding = 2 + splits * m * n * 1.6e-6 if splits > 1 else 0
+        return ceil_div(programs, resident * gpu.processors) * (2 + wave * k / 4096 / splits) + adding
+
+    return min(product(WAVES[operand], range(1, 1 + max(1, min(k // 1024, 4)))), key=microseconds)
