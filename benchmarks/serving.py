@@ -40,7 +40,8 @@ SAMPLING = {"temperature": 0.5, "top_k": 20, "top_p": 0.85, "min_p": 0.0, "seed"
 GPU_WARM_UPS = 2  # rounds, in which kernels are compiled and graphs captured
 PATIENCE = 600  # seconds for a server to start, and for a reply
 
-rng, openings = random.Random(0), cycle(range(500))
+rng = random.Random(0)
+openings = cycle(range(1, 500))  # a server has run token 0 to warm up
 
 
 class Server:
@@ -165,7 +166,7 @@ def one(server: Server, model: "tw.Model", args: argparse.Namespace) -> dict:
         prompt = fresh_prompt(length)
         samples["tritwise"].append(asyncio.run(load(server.url, [[prompt]], tokens)))
         samples["in process"].append(in_process(prompt, tokens))
-    same = all(served["texts"] == direct["texts"] for served, direct in zip(*samples.values(), strict=True))
+    same = [served["texts"] == direct["texts"] for served, direct in zip(*samples.values(), strict=True)]
     return {"clients": 1, "same_text": same, **summary({name: runs[1:] for name, runs in samples.items()})}
 
 
@@ -228,7 +229,7 @@ def main() -> None:
             record(model, test, figures)
     if "soak" in args.tests:
         record("tiny", "soak", soaked(args))
-    if not all(row.get("same_text", True) for row in report.rows):
+    if not all(same for row in report.rows for same in row.get("same_text", ())):
         raise SystemExit("The server's text differs from that of model.stream.")
 
 
