@@ -197,7 +197,7 @@ def _aligned(array: torch.Tensor) -> bool:
 
 
 def _vector_tile(gpu: Gpu, m: int, n: int, k: int) -> tuple[int, int, int, int]:
-    """Rows, lanes along K, loads in flight and warps. Lanes fix the order of the sums, so M has no say there."""
+    """Rows, lanes along K, loads in flight and warps. M has no say in the lanes, which order the sums."""
     if n >= 64 * gpu.processors or k <= 512:  # enough rows for each warp to have its own
         return 8, 32, 2, 2
     if k < 4096 and k % 1024:  # more lanes would idle at the end of a row
