@@ -163,10 +163,9 @@ def _sums(weights: np.ndarray, part: slice, magnitudes: np.ndarray, starts: np.n
 
 
 def _by_tensor_mean(weights: np.ndarray, bits: int, smallest: float) -> CodedMatrix:
-    rows = np.zeros(1, int)  # one group each
-    total = sum(
-        _sums(weights, part, np.abs(_float32(floats)), rows).sum() for part, floats in _pieces(weights)
-    )
+    total = 0.0
+    for part, floats in _pieces(weights):
+        total += _sums(weights, part, np.abs(_float32(floats)), np.zeros(1, int)).sum()
     return _round(weights, bits, weights.shape[1], max(total / weights.size, smallest))
 
 

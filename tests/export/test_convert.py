@@ -65,6 +65,13 @@ def test_files_of_forks_become_stock_ones(tmp_path, out, stored, kind):
     assert_same_model(source, out)
 
 
+@pytest.mark.parametrize(("weights", "kind"), [("binary", "f16"), ("ternary_64", "f16"), ("bitnet", "bf16")])
+def test_floats_are_the_weights(tmp_path, out, weights, kind):
+    source = write_safetensors(random_model("qwen3", weights), tmp_path)
+    assert tw.convert(source, out, kind).types[kind] >= 14
+    assert_same_model(source, out)
+
+
 def test_mlx_and_a_loaded_model(tmp_path, out):
     source = write_mlx(random_model("qwen3", "binary"), tmp_path, 1)
     assert tw.convert(tw.load(source, "reference"), out).types == {"q1_0": 15}

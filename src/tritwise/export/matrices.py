@@ -14,7 +14,8 @@ from tritwise.errors import FormatError
 from tritwise.export.writer import Encoded
 from tritwise.formats import FORMATS
 from tritwise.formats.fitting import fit
-from tritwise.formats.orders import pieces
+from tritwise.formats.orders import has_code_three, pieces
+from tritwise.scales import bits_of, cast_exactly
 
 STOCK_TYPES = ("q1_0", "q2_0", "tq1_0", "tq2_0")  # which llama.cpp runs
 FORK_TYPES = ("pq2_0", "ptq1_0", "i2_s", "iq2_bn")
@@ -119,6 +120,8 @@ def _floats(matrix: HostMatrix, kind: str) -> np.ndarray:
     if isinstance(matrix, np.ndarray) and matrix.dtype == FLOATS[kind]:
         return np.ascontiguousarray(matrix)
     floats = np.empty(matrix.shape, FLOATS[kind])
+    if isinstance(matrix, CodedMatrix) and floats.itemsize == 2 and _signed_scales(matrix, floats):
+        return floats
     for rows in pieces(matrix.shape[0], 4 * matrix.shape[1]):
         part = matrix[rows]
         values = part.dequantize() if isinstance(part, CodedMatrix) else part.astype(np.float32)
@@ -127,6 +130,19 @@ def _floats(matrix: HostMatrix, kind: str) -> np.ndarray:
         if (lost := (floats[rows].astype(np.float32) != values) & ~np.isnan(values)).any():
             raise FormatError(f"The weight {values[lost][0]:.9g} is not a value of {kind}")
     return floats
+
+
+def _signed_scales(matrix: CodedMatrix, out: np.ndarray) -> bool:
+    """Write weights that are 0 or plus or minus a scale as bits, since casting to 16 bits is slow."""
+    if not is_low_bit(matrix) or (matrix.bits == 2 and has_code_three(matrix.codes)):
+        return False
+    if (scales := cast_exactly(matrix.scales.astype(np.float32), out.dtype.type)) is None:
+        return False
+    for rows in pieces(len(out), 2 * matrix.columns):
+        levels = matrix[rows].levels().view(np.uint16)
+        sizes = bits_of(scales[rows]).repeat(matrix.group_size, axis=1)[:, : matrix.columns]
+        np.bitwise_xor(sizes * (levels & 1), levels & 0x8000, out=bits_of(out)[rows])
+    return True
 
 
 def _as_it_is(matrix: HostMatrix, stored: Stored | None) -> tuple[str, bytes | np.ndarray]:

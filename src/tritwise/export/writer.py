@@ -2,12 +2,10 @@
 
 import os
 import secrets
-import shutil
 import struct
-import tempfile
 from collections.abc import Iterable, Mapping
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, BinaryIO, NamedTuple
 
 import numpy as np
 
@@ -16,6 +14,7 @@ from tritwise.checkpoints.gguf_tensors import CONTESTED_ID, TYPES
 from tritwise.errors import ArgumentError
 
 VERSION, ALIGNMENT = 3, 32
+MOVE_BYTES = 1 << 19
 TYPE_IDS = {name: number for number, name in TYPES.items()} | {"q2_0": CONTESTED_ID}
 VALUE_TYPES = {np.dtype(code): number for number, code in NUMBERS.items()}
 
@@ -37,31 +36,41 @@ def check_target(path: Path, overwrite: bool) -> None:
 
 
 def write_gguf(path: Path, keys: Mapping[str, Any], tensors: Iterable[Encoded], overwrite: bool) -> None:
-    """Holds one tensor at a time. The header names each one's type, so their data waits in a spool."""
+    """Holds one tensor at a time. The header names each one's type, so it is put in front of them last."""
     partial = path.with_name(f"{path.name[:40]}.{secrets.token_hex(4)}.partial")
     try:
-        with tempfile.TemporaryFile(dir=path.parent) as spool, partial.open("xb") as file:
+        with partial.open("xb+") as file:
             table = []
             for name, shape, kind, data in tensors:
                 place = struct.pack(
-                    f"<I{len(shape)}QIQ", len(shape), *shape[::-1], TYPE_IDS[kind], spool.tell()
+                    f"<I{len(shape)}QIQ", len(shape), *shape[::-1], TYPE_IDS[kind], file.tell()
                 )
                 table.append(_string(name) + place)
-                spool.write(data if isinstance(data, bytes) else data.reshape(-1).view(np.uint8).data)
-                spool.write(bytes(-spool.tell() % ALIGNMENT))
-            file.write(MAGIC + struct.pack("<IQQ", VERSION, len(table), len(keys)))
+                file.write(data if isinstance(data, bytes) else data.reshape(-1).view(np.uint8).data)
+                file.write(bytes(-file.tell() % ALIGNMENT))
+            header = bytearray(MAGIC + struct.pack("<IQQ", VERSION, len(table), len(keys)))
             for key, value in keys.items():
                 number, data = _value(value)
-                file.write(_string(key) + struct.pack("<I", number) + data)
-            file.writelines(table)
-            file.write(bytes(-file.tell() % ALIGNMENT))
-            spool.seek(0)
-            shutil.copyfileobj(spool, file, 1 << 22)
+                header += _string(key) + struct.pack("<I", number) + data
+            header += b"".join(table)
+            _prepend(file, bytes(header + bytes(-len(header) % ALIGNMENT)))
             file.flush()
             os.fsync(file.fileno())
         _publish(partial, path, overwrite)
     finally:
         partial.unlink(missing_ok=True)
+
+
+def _prepend(file: BinaryIO, header: bytes) -> None:
+    """In place, so that the disk never needs room for two copies."""
+    end = file.tell()
+    for start in reversed(range(0, end, MOVE_BYTES)):
+        file.seek(start)
+        piece = file.read(min(MOVE_BYTES, end - start))
+        file.seek(start + len(header))
+        file.write(piece)
+    file.seek(0)
+    file.write(header)
 
 
 def _publish(partial: Path, path: Path, overwrite: bool) -> None:
@@ -82,9 +91,11 @@ def _value(value: Any) -> tuple[int, bytes]:
     """Python's numbers become uint32 and float32 where those have room, which is what llama.cpp expects."""
     if isinstance(value, str):
         return STRING, _string(value)
+    if isinstance(value, list) and all(type(item) is str for item in value):  # vocabularies are long
+        return ARRAY, struct.pack("<IQ", STRING, len(value)) + b"".join(map(_string, value))
     if isinstance(value, list):
         items = [_value(item) for item in value]
-        head = struct.pack("<IQ", items[0][0] if items else STRING, len(items))
+        head = struct.pack("<IQ", items[0][0], len(items))
         return ARRAY, head + b"".join(data for _, data in items)
     if type(value) is int:
         code = "I" if 0 <= value < 1 << 32 else "Q" if value > 0 else "i" if value >= -(1 << 31) else "q"
