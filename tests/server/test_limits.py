@@ -11,7 +11,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from benchmarks.soak import soak
+from benchmarks.soak import TOOLS, soak
 from tests.server.servers import HI, finish, serving, small_model, until
 from tritwise.errors import ArgumentError
 from tritwise.server.guard import Guard
@@ -86,6 +86,7 @@ def schema(wanted):
         (schema({"type": "array", "uniqueItems": True, "x-guidance": {"lenient": True}}), 400, "uniqueItems"),
         (schema({"type": "integer", "minimum": 2, "maximum": 1}), 400, "cannot be enforced"),
         (schema({"$ref": "#/nowhere"}), 400, "nowhere"),
+        (schema({"type": "nonsense"}) | {"tools": TOOLS, "tool_choice": "required"}, 400, "nonsense"),
         (schema({"const": "a" * 300_000}), 400, "limit is"),
         (schema({}) | {"ignore_eos": True}, 400, "ignore_eos"),
         ({"user": "a" * 400_000}, 413, "400000 bytes"),

@@ -77,6 +77,8 @@ class Planner:
         schema = body.response_format.wanted
         if schema is None and not must_call and all(parallel and not each.strict for each in functions):
             return None
+        if schema is not None and must_call:  # this turn has no answer, but a wrong schema is still an error
+            self.grammars.compile(reply_grammar(json_rule(schema), {}))
         has_reasoned = self.model.tokenizer.decode(prompt[-16:]).rstrip().endswith("</think>")
         return reply_grammar(
             None if schema is None else json_rule(schema),
