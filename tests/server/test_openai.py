@@ -15,6 +15,7 @@ import pytest
 import tritwise as tw
 from tests.runtime.published import smollm_folder
 from tests.server.servers import Client, until
+from tests.support.docs import ROOT, run_examples
 from tritwise.runtime.scoring import log_softmax
 
 QUESTION = [{"role": "user", "content": "What is the capital of France? Answer in one sentence."}]
@@ -141,6 +142,13 @@ def test_a_tool_is_called_and_its_result_goes_back(client):
     result = {"role": "tool", "tool_call_id": call.id, "content": "Paris"}
     after = client.chat(**ask | {"messages": [*QUESTION, choice.message, result]}, max_tokens=4)
     assert after.choices[0].message.content
+
+
+def test_the_manuals_examples(client, capsys, monkeypatch):
+    monkeypatch.setenv("no_proxy", "*")
+    changes = {"http://127.0.0.1:8000": client.url, "bonsai-1.7b": "smol"}
+    assert run_examples(ROOT / "docs" / "serving.md", changes, only="client") == 2
+    assert capsys.readouterr().out.endswith(('{"blue": true}\n', '{"blue": false}\n'))
 
 
 @pytest.mark.skipif(sys.platform == "win32", reason="Windows has no SIGTERM to send")

@@ -35,6 +35,7 @@ import tritwise as tw
 from benchmarks.model_files import model_file
 from tests.runtime.published import smollm_folder
 from tests.server.servers import HI, Client, until
+from tests.support.docs import ROOT, run_examples
 from tritwise.ray import Generate, build_app
 from tritwise.server.settings import is_loopback
 
@@ -164,6 +165,12 @@ def test_killing_a_worker_loses_and_repeats_no_row(cluster, file, model, tmp_pat
     assert [row["id"] for row in results] == list(range(96))
     assert [row["reply"] for row in results] == expected
     assert {row["worker"] for row in results} - {victim}
+
+
+def test_the_manuals_example(cluster, file, capsys):
+    changes = {'"bonsai-1.7b"': f'{file!r}, "device": "cpu", "activations": "float"', "size=2": "size=1"}
+    assert run_examples(ROOT / "docs" / "serving.md", changes, only="import ray") == 1
+    assert capsys.readouterr().out.count("'error': ''") == 8
 
 
 def test_serve_speaks_openai_from_two_replicas(cluster, file, model):
