@@ -2,18 +2,14 @@
 
 import ctypes
 import os
-from pydoc_data.topics import topics
 
 import numpy as np
 import pytest
-import torch
-from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import tritwise as tw
-from tests.runtime.published import smollm_folder
 from tests.support.containers import write_gguf
-from tests.support.models import logits, random_model, worst_error
-from tritwise.cli.model_check import TEXT
+from tests.support.models import random_model, worst_error
+from tests.support.smollm import smollm_q8_0
 from tritwise.runtime.scoring import divergence
 
 llama = pytest.importorskip("llama_cpp", reason="llama-cpp-python is not installed")
@@ -68,11 +64,7 @@ def test_files_from_its_quantiser(tmp_path, device, family, kind):
 
 @pytest.fixture(scope="module")
 def smollm(tmp_path_factory):
-    """SmolLM2 as Q8_0, 512 tokens of prose and code, and the float model's logits."""
-    model = AutoModelForCausalLM.from_pretrained(smollm_folder(), dtype=torch.float32)
-    ids = AutoTokenizer.from_pretrained(smollm_folder())(f"{TEXT}\n\n{topics['for']}\n{topics['assert']}")
-    ids = ids["input_ids"][:512]
-    return write_gguf(model, tmp_path_factory.mktemp("smollm") / "Q8_0.gguf", "Q8_0"), ids, logits(model, ids)
+    return smollm_q8_0(tmp_path_factory.mktemp("smollm"))
 
 
 @pytest.mark.parametrize("rows", [512, 1], ids=["prompt", "decode"])
