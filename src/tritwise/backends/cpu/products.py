@@ -109,7 +109,7 @@ def _add_dots(job: Job, x: Input, w: int, layout: Layout, rule: Rule, out: Outpu
     source = _source(job, x, layout, rule, rows, rows * limbs * padded // layout.block * tile.token_bytes)
     kernel = compiled(prepare.prepare_packed, layout.bits, min(RUN, layout.block), tile.shuffled)
     job.add(
-        kernel, source._replace(tokens=tile.tokens, span=span), rows, 16 * limbs * padded, 4 * padded + LINE
+        kernel, source._replace(tokens=tile.tokens, span=span), rows, 16 * limbs * padded, 5 * padded + LINE
     )
 
     tiles, band, scratch = layout.panels // tile.panels, 1, packed.BAND

@@ -123,6 +123,11 @@ def place_heads() -> Kernel:
         heads = a.kv_heads * a.group
         for unit in range(first, end):
             kv_head, row = divmod(unit, a.rows)
+            for member in range(a.group + 2):  # the next row's queries, key and value
+                head = kv_head * a.group + member if member < a.group else heads + kv_head
+                head += a.kv_heads * (member > a.group)
+                for i in range(0, 4 * a.dims, 64):
+                    prefetch(a.qkv + (row + 2) * a.qkv_stride + 4 * head * a.dims + i)
             for member in range(a.group):
                 query = a.queries + 4 * (unit * a.group + member) * a.padded
                 _turn(a, query, row, kv_head * a.group + member, a.q_gain, a.q_eps)

@@ -23,20 +23,25 @@ FIELDS = [
 
 
 @inline
+def place(a: Any, row: int, column: int) -> int:
+    return a.out + row * a.out_row_stride + (column // 2 if a.gate else column) * a.out_stride
+
+
+@inline
 def finish(a: Any, y: Vec, row: int, column: int, count: int, spare: int) -> None:
     """Write the first `count` of the WIDTH sums that start at [row, column]."""
-    at = row * a.out_row_stride + (column // 2 if a.gate else column) * a.out_stride
+    at = place(a, row, column)
     if a.bias:
         y += load_floats(a.bias + column * a.bias_stride, a.bias_kind, a.bias_stride, count)
     if a.accumulate:
-        y += load_floats(a.out + at, F32, 4, count)
+        y += load_floats(at, F32, 4, count)
     if a.gate:
         gate, up = every_other(y, 0), every_other(y, 1)
         positive = maximum(gate, 0.0)
         gated = (gate / (exp(0.0 - gate) + 1.0) if a.gate == SILU else positive * positive) * up
         if count >= WIDTH:
-            store(a.out + at, gated)
+            store(at, gated)
             return
         store(spare, gated)
         y, count = load(float32, spare, WIDTH), count // 2
-    store_floats(a.out + at, a.out_kind, a.out_stride, count, y)
+    store_floats(at, a.out_kind, a.out_stride, count, y)

@@ -151,6 +151,9 @@ def packed_product(tile: Tile) -> Kernel:
                     else:
                         panel, spacing = start + i, a.tiles
                         w, apart = a.w + panel * panel_bytes, spacing * panel_bytes
+                    for token in range(rows if tile.unpacked else 0):
+                        for j in range(tile.panels):
+                            prefetch(epilogue.place(a, row + token, (panel + j) * PANEL))
                     _tile_sums(tile, a, w, apart, x, scratch)
                     _write(arguments, scratch, tile.tokens, tile.panels, row, panel, spacing)
                 x += x_bytes

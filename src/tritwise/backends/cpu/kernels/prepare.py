@@ -25,7 +25,7 @@ from tritwise.backends.cpu.simd.floats import (
     magnitude_bits,
     read_row,
 )
-from tritwise.backends.cpu.simd.language import get, helper, inline, put, read
+from tritwise.backends.cpu.simd.language import get, helper, inline, prefetch, put, read
 from tritwise.backends.cpu.simd.shuffles import HALF_BITS, MAX_ENTRY
 from tritwise.backends.cpu.simd.tile import MAX_MULTIPLIER, MULTIPLIER_FORM, NOTE_BYTES, RUN
 from tritwise.backends.cpu.simd.vector import (
@@ -39,6 +39,7 @@ from tritwise.backends.cpu.simd.vector import (
     load,
     max_of,
     maximum,
+    partners,
     store,
     sum_of,
     view,
@@ -55,6 +56,7 @@ OFFSET = 4  # int32: -zero * the sum of the activations, which turns a sum over 
 TOTAL = 8  # float32: minus the sum of the activations' values, which the minimums multiply
 MULTIPLIERS = 16  # int32 for each run
 
+MAX_RUNS = 4  # in a block
 QUADS = RUN // 4
 QUAD_BUDGET = MAX_ENTRY // 4 * 4  # leaves room for rounding, which equal values do not need
 LEAST_TOP = 1e-30  # keeps steps normal and their inverses finite
@@ -86,11 +88,11 @@ class Source(NamedTuple):
 @inline
 def apply_rms_norm(at: int, columns: int, gain: int, eps: float) -> None:
     """In place. The row and the gain are padded with zeros to whole vectors."""
-    squares = zeros(float32, 1, 1, WIDTH)
+    squares = others = zeros(float32, 1, 1, WIDTH)
     for i in range(0, 4 * columns, 4 * WIDTH):
         x = load(float32, at + i, WIDTH)
-        squares = fma(x, x, squares)
-    factor = float32(1 / (sum_of(squares) / columns + eps) ** 0.5)
+        squares, others = others, fma(x, x, squares)  # two chains hide the latency
+    factor = float32(1 / (sum_of(squares + others) / columns + eps) ** 0.5)
     for i in range(0, 4 * columns, 4 * WIDTH):
         store(at + i, load(float32, at + i, WIDTH) * factor * load(float32, gain + i, WIDTH))
 
@@ -196,6 +198,24 @@ def _write_tables(target: int, wholes: Vec, values: int) -> None:
         store(target + 32 * quad + 16, convert(sums >> HALF_BITS, int8))
 
 
+@inline
+def _choose_multipliers(at: int, count: int, note: int, inverses: int) -> float:
+    """Write each run's multiplier to the note and its inverse step to `inverses`; give the block's step."""
+    tops = zeros(int32, 1, 1, MAX_RUNS)
+    for i in range(MAX_RUNS):  # a shorter block has its runs twice
+        top = _top_bits(at + (4 * RUN * i & 4 * count - 1), RUN)
+        tops = where_less(lane_numbers(MAX_RUNS), i, tops, int32(top))
+    largest = maximum(tops, partners(tops, 1))
+    largest_float = view(maximum(largest, partners(largest, 2)), float32)
+    top = maximum(largest_float + (largest_float - largest_float), LEAST_TOP)
+    needed = view(tops, float32) / top * MAX_MULTIPLIER
+    rounded = where_less(needed, MAX_MULTIPLIER - 1, needed + 0.51, float(MAX_MULTIPLIER)) + ROUNDER
+    store(note + MULTIPLIERS, (view(rounded, int32) - ROUNDER_BITS) * MULTIPLIER_FORM)
+    steps = top * (1 / 127 / MAX_MULTIPLIER)
+    store(inverses, 1.0 / (steps * (rounded - ROUNDER)))
+    return lane(steps, 0)
+
+
 def prepare_packed(bits: int, run: int, shuffled: bool) -> Kernel:
     planes, value_bytes = 8 // bits, 8 if shuffled else 1
 
@@ -204,37 +224,43 @@ def prepare_packed(bits: int, run: int, shuffled: bool) -> Kernel:
         limbs = LIMB_COUNT if a.rule == LIMBS else 1
         multiplied = a.rule == PER_RUN and a.block > RUN and not shuffled
         token_bytes, blocks = a.block * value_bytes + NOTE_BYTES, a.padded // a.block
+        spare = scratch + 4 * a.padded
         for row in range(first, end):
             inverse = begin_row(a, row, scratch)
-            step = 1.0 / inverse
+            step, coming = 1.0 / inverse, a.x + (row + 1) * a.row_stride - scratch
             for limb in range(limbs):
                 tile, token = divmod(row * limbs + limb, a.tokens)
-                at = a.target + (tile * blocks * a.tokens + token) * token_bytes
-                sums, unsummed = zeros(int32, 1, 1, run), a.span
-                for start in range(scratch, scratch + 4 * a.padded, 4 * a.block):
+                target = a.target + (tile * blocks * a.tokens + token) * token_bytes
+                # All steps first: each is a long chain of dependent instructions, and here they overlap.
+                for block in range(blocks if multiplied else 0):
+                    note = target + (block * a.tokens + 1) * token_bytes - NOTE_BYTES
+                    start, inverses = scratch + 4 * block * a.block, spare + block * a.block // 8
+                    put(float32, note + STEP, _choose_multipliers(start, a.block, note, inverses))
+                sums, unsummed, at = zeros(int32, 1, 1, run), a.span, target
+                for start in range(scratch, spare, 4 * a.block):
                     note = at + token_bytes - NOTE_BYTES
                     if limb:  # the row now holds what the limb before left over, in that limb's steps
-                        inverse, step = (
-                            float32(LIMB_BASE),
-                            get(float32, note - token_bytes + STEP) / LIMB_BASE,
-                        )
+                        inverse = float32(LIMB_BASE)
+                        step = get(float32, note - token_bytes + STEP) / LIMB_BASE
+                    elif multiplied:
+                        step = get(float32, note + STEP)
                     elif a.rule != PER_TOKEN:
                         top = _top_quad(start, a.block) if shuffled else _top(start, a.block)
                         inverse = float32((QUAD_BUDGET if shuffled else 127) / max(top, LEAST_TOP))
-                        step = 1.0 / inverse / (MAX_MULTIPLIER if multiplied else 1)
+                        step = 1.0 / inverse
                     for i in range(0, a.block, run):
-                        multiplier = 1
+                        multiplier, values = int32(1), start + 4 * i
                         if multiplied:
-                            needed = _top(start + 4 * i, run) / (127 * step)
-                            multiplier = int(needed) + 1 if needed < MAX_MULTIPLIER else MAX_MULTIPLIER
-                            inverse = float32(1 / (step * multiplier))
-                            put(int32, note + MULTIPLIERS + i // 8, multiplier * MULTIPLIER_FORM)
-                        scaled = load(float32, start + 4 * i, run) * inverse
+                            multiplier = int32(get(int16, note + MULTIPLIERS + i // 8))
+                            inverse = get(float32, spare + (values - scratch) // RUN)
+                        prefetch(coming + values)
+                        prefetch(coming + values + 64)
+                        scaled = load(float32, values, run) * inverse
                         rounded = scaled + ROUNDER
-                        store(start + 4 * i, scaled - (rounded - ROUNDER))
+                        store(values, scaled - (rounded - ROUNDER))
                         wholes = view(rounded, int32) - ROUNDER_BITS
                         if shuffled:
-                            _write_tables(at + 8 * i, wholes, scratch + 4 * a.padded)
+                            _write_tables(at + 8 * i, wholes, spare)
                             sums += maximum(wholes, 0 - wholes)
                         else:
                             store(at + i, deal(convert(wholes, int8), planes, 4))

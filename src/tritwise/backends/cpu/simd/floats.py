@@ -92,6 +92,8 @@ def narrow(x: Vec, kind: int) -> Vec:
 @inline
 def load_floats(address: int, kind: int, stride: int, count: int) -> Vec:
     """WIDTH values that lie `stride` bytes apart. Only the first `count` are read; the rest are 0."""
+    if count <= 0:  # the address may lie nowhere, where even an empty masked load is slow
+        return zeros(float32, 1, 1, WIDTH)
     if count >= WIDTH:
         if kind == F32:
             if stride == 4:
