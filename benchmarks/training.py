@@ -213,9 +213,7 @@ def main():
     parser.add_argument("--linear-class", default="autobitlinear", choices=["autobitlinear", "bitlinear"])
     parser.add_argument("--no-compile", action="store_true", help="leave out the compiled peer of generate")
     parser.add_argument("--rounds", type=int, default=5)
-    parser.add_argument(
-        "--wait-for", type=Path, help="compile the layers now, and time once this file exists"
-    )
+    parser.add_argument("--wait-for", type=Path, help="compile now, and time once this file exists")
     parser.add_argument("--out")
     options = parser.parse_args()
     torch.manual_seed(0)

@@ -33,7 +33,8 @@ def main():
         unpacked = torch.from_numpy(backend.unpack(packed).dequantize())
         for actual in floats, unpacked, training.dequantize(backend, packed, torch.float32):
             assert rule.error(actual, expected) < 1e-6, options
-        y = training.product(backend, x, packed, None, "int8_per_token", torch.float32)
+        y, same = training.forward(backend, x, weight, None, recipe, "int8_per_token", torch.float32)
+        assert torch.equal(same, scales)
         assert rule.error(y, rule.rounded_tokens(x) @ expected.T) < 1e-6, options
     rounded, _ = training.round_operands(
         backend, x := torch.randn(2, 9000), None, scales, recipe, torch.float32

@@ -67,6 +67,12 @@ def test_one_row_long_rows_and_views(on):
     compare(layer, torch.randn(256, 11, 3, device=on).permute(2, 1, 0), {}, 2e-6)
 
 
+@pytest.mark.parametrize("rows", [1, 33, 600])
+def test_later_calls_of_one_shape_use_their_own_operands(on, rows):
+    for _ in range(3):
+        compare(BitLinear(256, 45, True, on), torch.randn(rows, 256, device=on), {}, 2e-6)
+
+
 def test_matches_transformers():
     ours, theirs, x = (
         BitLinear(256, 64),

@@ -40,6 +40,14 @@ def helpers(kind: str) -> ModuleType:
     raise DeviceError(f"The weights are on {kind}, but PyTorch's side of tritwise runs on cpu and cuda only.")
 
 
+_imported_helpers = cache(helpers)
+
+
+def helpers_for(x: Tensor) -> ModuleType:
+    """The same without the time of an import statement, for code that no compiler follows."""
+    return _imported_helpers("cuda" if x.is_cuda else "cpu" if x.is_cpu else x.device.type)
+
+
 def is_traced(x: Tensor) -> bool:
     """Whether a call must go through an op, because PyTorch records it or `x` may hold no values."""
     return torch.compiler.is_compiling() or type(x) is not Tensor or x.is_meta or torch.jit.is_tracing()
@@ -47,18 +55,13 @@ def is_traced(x: Tensor) -> bool:
 
 def autocast_type(x: Tensor) -> torch.dtype:
     """The type in which `nn.Linear` would give its result."""
-    kind = "cpu" if x.is_cpu else x.device.type
+    kind = "cuda" if x.is_cuda else "cpu" if x.is_cpu else x.device.type
     return torch.get_autocast_dtype(kind) if kind != "meta" and torch.is_autocast_enabled(kind) else x.dtype
 
 
 def linear_at_once(x: Tensor, w: Any, bias: Tensor | None, activations: Any) -> Tensor:
     """`tritwise.linear` for a call that PyTorch need not see, without the dispatcher's time."""
-    return (_cpu_linear() if x.is_cpu else ops.linear)(x, w, bias, activations)
-
-
-@cache
-def _cpu_linear() -> Callable:
-    return helpers("cpu").linear
+    return (helpers_for(x).linear if x.is_cpu else ops.linear)(x, w, bias, activations)
 
 
 def needs_grad(*tensors: Tensor | None) -> bool:

@@ -22,12 +22,12 @@ from tritwise.torch_ops.library import (
     as_type,
     autocast_type,
     define,
-    helpers,
+    helpers_for,
     is_traced,
     multiply,
     sum_of_rows,
 )
-from tritwise.torch_ops.operands import product
+from tritwise.torch_ops.operands import check_operands, product, shaped_like
 
 
 def check_recipe(shape: tuple[int, ...], recipe: Recipe) -> None:
@@ -47,7 +47,7 @@ def quantize(weight: Tensor, recipe: Recipe) -> tuple[Backend, Packed, Tensor]:
     """The weights' device, their packed form, and its scales. Gradients must be off."""
     check_recipe(weight.shape, recipe)
     backend, _ = locate(weight, "weight")
-    packed, scales = helpers(weight.device.type).quantize(backend, weight.contiguous(), recipe)
+    packed, scales = helpers_for(weight).quantize(backend, weight.contiguous(), recipe)
     return backend, packed, scales
 
 
@@ -62,8 +62,16 @@ def _bit_linear(
     dtype: torch.dtype,
 ) -> tuple[Tensor, Tensor]:
     """The result, and the scales."""
-    backend, packed, scales = quantize(weight, Recipe(bits, group, half))
-    return product(backend, x, packed, bias, activations, dtype), scales
+    recipe = Recipe(bits, group, half)
+    if not x.numel():
+        backend, packed, scales = quantize(weight, recipe)
+        return product(backend, x, packed, bias, activations, dtype), scales
+    check_recipe(shape := weight.shape, recipe)
+    backend, _ = locate(weight, "weight")
+    check_operands(backend, x, shape, bias, activations)
+    operands = as_rows(x), weight.contiguous(), bias
+    y, scales = helpers_for(x).forward(backend, *operands, recipe, activations, dtype)
+    return shaped_like(y, x), scales
 
 
 def _fake(x: Tensor, weight: Tensor, bias: Any, bits: int, group: int, *rest: Any) -> tuple[Tensor, Tensor]:
@@ -88,7 +96,7 @@ def _bit_linear_backward(
     """
     if not x.numel():
         return [each.new_zeros(each.shape) for each, want in zip((x, weight), wanted, strict=True) if want]
-    device, (for_x, for_weight), rows = helpers(x.device.type), wanted, as_rows(x)
+    device, (for_x, for_weight), rows = helpers_for(x), wanted, as_rows(x)
     working, grads = device.working_type(grad.dtype), []
     operands = rows.contiguous() if for_weight and per_token else None, weight.contiguous() if for_x else None
     recipe = Recipe(bits, group, False)
@@ -131,9 +139,11 @@ def _gradients(ctx: Any, grad: Tensor, compute: Callable) -> tuple:
     return grads[0] if wanted[0] else None, grads[-1] if wanted[1] else None, grad_bias
 
 
-@once_differentiable
+_gradients_once = once_differentiable(_gradients)
+
+
 def _backward(ctx: Any, grad: Tensor, _: Any) -> tuple:
-    return *_gradients(ctx, grad, bit_linear_backward), *(None,) * 5
+    return *_gradients_once(ctx, grad, bit_linear_backward), *(None,) * 5
 
 
 bit_linear = define(_bit_linear, _fake, _save_for_op, _backward)
@@ -150,9 +160,9 @@ class _Direct(torch.autograd.Function):
         return output[0]
 
     @staticmethod
-    @once_differentiable
     def backward(ctx: Any, grad: Tensor) -> tuple:
-        return *_gradients(ctx, grad, _bit_linear_backward), None
+        compute = _gradients_once if torch.is_grad_enabled() else _gradients  # the guard takes a while
+        return *compute(ctx, grad, _bit_linear_backward), None
 
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None, recipe: Recipe, activations: str) -> Tensor:

@@ -93,6 +93,20 @@ def product(
     return as_type(result(y, x, None), dtype)
 
 
+def forward(
+    backend: Any,
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    recipe: Recipe,
+    rule: Rule,
+    dtype: torch.dtype,
+) -> tuple[Tensor, Tensor]:
+    """`product` with what `quantize` makes of `weight`, and the scales."""
+    packed, scales = quantize(backend, weight, recipe)
+    return product(backend, x, packed, bias, rule, dtype), scales
+
+
 @_on_pytorchs_threads
 def dequantize(backend: Any, w: panels.Panels, dtype: torch.dtype) -> Tensor:
     if w.coding.bits > 2 or w.coding.has_minimums or dtype not in TYPES:

@@ -23,6 +23,7 @@ from tritwise.torch_ops.library import (
     autocast_type,
     define,
     helpers,
+    helpers_for,
     is_traced,
     linear_at_once,
     multiply,
@@ -69,7 +70,7 @@ def _packed_linear_backward(
 
 
 def _input_gradient(grad: Tensor, backend: Backend, w: Packed, dtype: torch.dtype) -> Tensor:
-    device, out = helpers(grad.device.type), grad.new_empty(*grad.shape[:-1], w.coding.shape[1], dtype=dtype)
+    device, out = helpers_for(grad), grad.new_empty(*grad.shape[:-1], w.coding.shape[1], dtype=dtype)
     working = device.working_type(grad.dtype)
     multiply(as_type(as_rows(grad), working), device.dequantize(backend, w, working), as_rows(out))
     return out

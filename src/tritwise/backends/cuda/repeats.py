@@ -30,23 +30,27 @@ class Repeats:
         forms = [None if each is None else (each.shape, each.stride(), each.dtype) for each in operands]
         key = settings, *forms, *[address % 16 for address in addresses]
         if (known := self.known.get(key)) and torch.cuda.current_device() == self.index:
-            launch, slots = known
-            arguments = list(launch.arguments)
-            for index, place, operand in slots:
-                old, new = arguments[index], addresses[operand]
-                arguments[index] = new if place is None else (*old[:place], new, *old[place + 1 :])
-            launch.start(self.index, arguments)
-        elif (made := call()) and key not in self.known and _distinct(addresses):
+            known[0].start(self.index, fill(*known, addresses))
+        elif (made := call()) and key not in self.known and distinct(addresses):
             if len(self.known) >= MAX_REMEMBERED:
                 self.known.clear()
-            self.known[key] = _template(made, addresses, constant)
+            self.known[key] = template(made, addresses, constant)
 
 
-def _distinct(addresses: list[int]) -> bool:
+def fill(launch: Launch, slots: list[Slot], addresses: Sequence[int]) -> list:
+    """The arguments of a `template`, with these addresses."""
+    arguments = list(launch.arguments)
+    for index, place, operand in slots:
+        old, new = arguments[index], addresses[operand]
+        arguments[index] = new if place is None else (*old[:place], new, *old[place + 1 :])
+    return arguments
+
+
+def distinct(addresses: list[int]) -> bool:
     return len(set(addresses) - {0}) == len(addresses) - addresses.count(0)
 
 
-def _template(
+def template(
     launch: Launch, addresses: Sequence[int], constant: tuple | None
 ) -> tuple[Launch, list[Slot]] | None:
     """The launch with addresses for its tensors, so that it keeps none alive; None if it used a temporary."""

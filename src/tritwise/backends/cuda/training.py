@@ -14,10 +14,11 @@ import triton.language as tl
 from torch import Tensor
 
 from tritwise.backends.cuda import ptx
-from tritwise.backends.cuda.gpu import ceil_div, constants, power_above
+from tritwise.backends.cuda.gpu import Gpu, ceil_div, constants, power_above
 from tritwise.backends.cuda.operands import Source, Target, offset
 from tritwise.backends.cuda.packed import packed_product
 from tritwise.backends.cuda.rounding import round_to_int, token_scale
+from tritwise.backends.cuda.tape import Tensors, repeat
 from tritwise.backends.cuda.weights import SLACK, Arrays, CudaPacked, Layout
 from tritwise.backends.recipe import SMALLEST_SCALE, WHOLE, Recipe
 from tritwise.coded import Coding
@@ -115,6 +116,22 @@ def pack_kernel(
 
 
 @triton.jit
+def scales_kernel(
+    scales: tl.tensor,
+    out: tl.tensor,
+    count: tl.tensor,
+    GROUPS: tl.constexpr,
+    STORED: tl.constexpr,
+    BLOCK: tl.constexpr,
+    HOPPER: tl.constexpr,
+) -> None:
+    """The scales without their padding. Products read weights before they wait, so this keeps them back."""
+    ptx.wait(HOPPER)
+    at = offset(tl.program_id(0), BLOCK) + tl.arange(0, BLOCK)
+    tl.store(out + at, tl.load(scales + at // GROUPS * STORED + at % GROUPS, at < count), at < count)
+
+
+@triton.jit
 def _round_weights(
     weights: tl.tensor,
     scales: tl.tensor,
@@ -204,29 +221,41 @@ def _sizes(shape: tuple[int, int], recipe: Recipe) -> tuple:
 
 def quantize(backend: Any, weight: Tensor, recipe: Recipe) -> tuple[CudaPacked, Tensor]:
     """Master weights as a packed matrix, and its scales."""
+    return _quantize(backend.gpu, weight, recipe)
+
+
+def _quantize(gpu: Gpu, weight: Tensor, recipe: Recipe) -> tuple[CudaPacked, Tensor]:
     coding, layout, parts, summing, packing = _sizes(tuple(weight.shape), recipe)
-    gpu, rows = backend.gpu, coding.shape[0]
+    rows = coding.shape[0]
     sums, scales = gpu.empty(parts), gpu.empty(rows * layout.groups + SLACK)
-    codes = gpu.empty(rows * layout.chunks * 4 + SLACK, dtype=torch.int32)
+    codes, own = (
+        gpu.empty(rows * layout.chunks * 4 + SLACK, dtype=torch.int32),
+        gpu.empty(rows, coding.groups),
+    )
     gpu.launch(sum_kernel, summing[0], weight, sums, *summing[1], num_warps=4)
     gpu.launch(pack_kernel, packing[0], weight, sums, codes, scales, *packing[1], num_warps=4)
-    packed = CudaPacked(coding, codes.nbytes + scales.nbytes, layout, Arrays(codes, scales, None), False)
-    # Products read weights before they wait. This copy is an ordinary launch, so it keeps them back.
-    own = scales.as_strided((rows, coding.groups), (layout.groups, 1))
-    return packed, own.clone(memory_format=torch.contiguous_format)
+    arguments = scales, own, own.numel(), coding.groups, layout.groups, BLOCK
+    gpu.launch(scales_kernel, (ceil_div(own.numel(), BLOCK),), *arguments, num_warps=4)
+    return CudaPacked(coding, codes.nbytes + scales.nbytes, layout, Arrays(codes, scales, None), False), own
 
 
 def round_operands(
     backend: Any, x: Tensor | None, weight: Tensor | None, scales: Tensor, recipe: Recipe, dtype: torch.dtype
-) -> tuple[Any, Any]:
+) -> Tensors:
     """The floats that "int8_per_token" makes of contiguous rows, and `quantize` of weights; None of None."""
+    return repeat(backend.gpu, _round_operands, (x, weight, scales), recipe, dtype)
+
+
+def _round_operands(
+    gpu: Gpu, x: Tensor | None, weight: Tensor | None, scales: Tensor, recipe: Recipe, dtype: torch.dtype
+) -> Tensors:
     rounded_x = rounded_weight = None
     tokens = count = 0
     if x is not None:
-        rounded_x, (tokens, columns) = torch.empty_like(x, dtype=dtype), x.shape
+        rounded_x, (tokens, columns) = gpu.empty(*x.shape, dtype=dtype), x.shape
     if weight is not None:
         rounded_weight, count, columns = (
-            torch.empty_like(weight, dtype=dtype),
+            gpu.empty(*weight.shape, dtype=dtype),
             weight.numel(),
             weight.shape[1],
         )
@@ -235,7 +264,7 @@ def round_operands(
         tensors = x, rounded_x, weight, scales, rounded_weight
         sizes = tokens, count, columns, recipe.group, recipe.bits, block
         grid = (tokens + ceil_div(count, block),)
-        backend.gpu.launch(round_operands_kernel, grid, *tensors, *sizes, num_warps=max(4, block // 1024))
+        gpu.launch(round_operands_kernel, grid, *tensors, *sizes, num_warps=max(4, block // 1024))
     return rounded_x, rounded_weight
 
 
@@ -243,9 +272,25 @@ def product(
     backend: Any, x: Tensor, w: CudaPacked, bias: Tensor | None, rule: Rule, dtype: torch.dtype
 ) -> Tensor:
     """x [M, K] @ w.T + bias, as `dtype`."""
-    y = backend.gpu.empty(x.shape[0], w.shape[0], dtype=dtype)
-    packed_product(backend.gpu, Source.of(x), w, rule, Target.of(y, bias))
+    return _product(backend.gpu, x, w, bias, rule, dtype)
+
+
+def _product(
+    gpu: Gpu, x: Tensor, w: CudaPacked, bias: Tensor | None, rule: Rule, dtype: torch.dtype
+) -> Tensor:
+    y = gpu.empty(x.shape[0], w.shape[0], dtype=dtype)
+    packed_product(gpu, Source.of(x), w, rule, Target.of(y, bias))
     return y
+
+
+def forward(backend: Any, x: Tensor, weight: Tensor, bias: Tensor | None, *settings: Any) -> Tensors:
+    """`product` with what `quantize` makes of `weight`, and the scales. `settings` are recipe, rule, type."""
+    return repeat(backend.gpu, _forward, (x, weight, bias), *settings)
+
+
+def _forward(gpu: Gpu, x: Tensor, weight: Tensor, bias: Tensor | None, recipe: Recipe, *rest: Any) -> Tensors:
+    packed, scales = _quantize(gpu, weight, recipe)
+    return _product(gpu, x, packed, bias, *rest), scales
 
 
 def dequantize(backend: Any, w: CudaPacked, dtype: torch.dtype) -> Tensor:
