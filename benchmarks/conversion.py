@@ -17,7 +17,7 @@ from benchmarks.harness import Report
 from benchmarks.model_files import model_file
 from tritwise.checkpoints import open_checkpoint
 
-PAIRS = [("f16", "q2_0"), ("f16", "tq2_0"), ("f16", "tq1_0"), ("tq2_0", "q2_0"), ("q2_0", "tq1_0")]
+PAIRS = [("f16", "tq2_0"), ("tq2_0", "q2_0")]
 # A child's peak counts its parent's size at the fork, so a small process stands between.
 MEASURED = """
 import resource, subprocess, sys

@@ -1,5 +1,6 @@
 """A short run of the example, on two ranks."""
 
+import os
 import re
 import subprocess
 import sys
@@ -20,7 +21,9 @@ def test_two_ranks_learn_a_text_and_export_it(tmp_path):
     launcher += ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "-m", "tests.nn.two_ranks"]
     options = ["--steps=60", "--batch=4", "--context=32", "--width=64", "--layers=1", "--device=cpu"]
     command = [*launcher, text, "--out", out, *options]
-    done = subprocess.run(command, cwd=Path(__file__).parents[2], capture_output=True, text=True)
+    loopback = {"GLOO_SOCKET_IFNAME": "lo"} if sys.platform == "linux" else {}
+    root = Path(__file__).parents[2]
+    done = subprocess.run(command, cwd=root, env=os.environ | loopback, capture_output=True, text=True)
     assert done.returncode == 0 and done.stdout.count("agrees") == 2, done.stdout + done.stderr
     assert float(re.search(r"by a relative (\S+)\.", done.stdout)[1]) < 5e-3
     assert (out / "loss.png").read_bytes().startswith(b"\x89PNG")
