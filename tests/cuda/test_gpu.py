@@ -6,6 +6,8 @@ import numpy as np
 import pytest
 
 import tritwise as tw
+from benchmarks.model_files import model_file
+from tests.support.docs import ROOT, run_examples
 from tritwise.backends import cuda, get_backend
 from tritwise.backends.reference import kernels
 from tritwise.backends.reference.sampling import sample
@@ -153,3 +155,8 @@ def test_a_cache_that_cannot_grow_is_kept():
     with pytest.raises(DeviceError, match="too little free memory"):
         program.reserve(1 << 30)
     assert np.array_equal(program.submit(step)().logits, before)
+
+
+def test_the_manuals_example_runs(tmp_path):
+    tiny = str(model_file(tmp_path, "tiny", "q1_0"))
+    assert run_examples(ROOT / "docs/cuda.md", {'"bonsai-1.7b"': repr(tiny)})
