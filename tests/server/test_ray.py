@@ -154,7 +154,8 @@ def test_killing_a_worker_loses_and_repeats_no_row(cluster, file, model, tmp_pat
         compute=ray.data.ActorPoolStrategy(size=2),
         batch_size=8,
     )
-    expected = model.generate(prompts, **OPTIONS)  # first, so that the workers find its kernels compiled
+    # First, and in the workers' batches, so that they find the kernels compiled.
+    expected = [reply for at in range(0, 96, 8) for reply in model.generate(prompts[at : at + 8], **OPTIONS)]
     with ThreadPoolExecutor(1) as thread:
         results = thread.submit(job.take_all)
         until(lambda: results.done() or any(tmp_path.glob("victim-*")))
