@@ -1,5 +1,6 @@
 import copy
 import io
+import multiprocessing
 import sys
 
 import numpy as np
@@ -106,6 +107,20 @@ def test_layers_run_on_pytorchs_threads_if_there_are_as_many(monkeypatch):
         torch.set_num_threads(before[0])
         tw.set_threads(before[1])
     assert teams == [2, 3]
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="elsewhere layers always use our own threads")
+@pytest.mark.filterwarnings("ignore:.*fork.*:DeprecationWarning")
+def test_a_forked_child_does_not_wait_for_its_parents_threads():
+    layer, x = pack_model(BitLinear(256, 2048)), torch.randn(33, 256)
+    expected = layer(x).numpy()
+    child = multiprocessing.get_context("fork").Process(
+        target=lambda: np.testing.assert_array_equal(layer(x).numpy(), expected)
+    )
+    child.start()
+    child.join(120)
+    child.kill()
+    assert child.exitcode == 0
 
 
 def test_a_float_head_keeps_its_weights_and_its_results():

@@ -1,6 +1,7 @@
 """What the ops need of the CPU beyond the public kernels. `backends.cuda.training` has the same functions."""
 
 import ctypes
+import os
 import sys
 from collections.abc import Callable, Sequence
 from functools import cache, wraps
@@ -28,6 +29,7 @@ TYPES: dict[torch.dtype, Any] = {
     torch.float16: np.float16,
     torch.bfloat16: bfloat16,
 }
+_PROCESS = os.getpid()  # in a forked child, OpenMP would wait for ever for the threads of the parent
 
 
 @cache
@@ -42,7 +44,8 @@ def _on_pytorchs_threads(function: Callable) -> Callable:
 
     @wraps(function)
     def wrapper(*arguments: Any) -> Any:
-        token = lent_pool.set(_pytorchs_pool() if torch.get_num_threads() == get_threads() else None)
+        usable = torch.get_num_threads() == get_threads() and os.getpid() == _PROCESS
+        token = lent_pool.set(_pytorchs_pool() if usable else None)
         try:
             return function(*arguments)
         finally:
