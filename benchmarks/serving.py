@@ -187,15 +187,17 @@ def compared(name: str, args: argparse.Namespace) -> Iterator[tuple[str, dict]]:
 
 
 def soaked(args: argparse.Namespace) -> dict:
-    """Resident memory after each tenth. The first fills the caches, which are bounded."""
+    """Resident memory before the requests and after each tenth. As many others first fill the cache."""
     template = args.folder / "plain.jinja"
     command = [*ours(model_file(args.folder, "tiny", "q1_0"), 8, args), "--chat-template", template]
     template.write_text("{% for m in messages %}{{ m.role }}: {{ m.content }}\n{% endfor %}assistant:")
     with Server(command) as server:
-        outcomes, megabytes = Counter(), []
+        asyncio.run(soak(server.url, args.soak, seed=10))
+        outcomes, memory = Counter(), psutil.Process(server.process.pid).memory_info
+        megabytes = [round(memory().rss / 1e6, 1)]
         for part in range(10):
             outcomes += asyncio.run(soak(server.url, args.soak // 10, seed=part))
-            megabytes.append(round(psutil.Process(server.process.pid).memory_info().rss / 1e6, 1))
+            megabytes.append(round(memory().rss / 1e6, 1))
     return {"outcomes": dict(outcomes), "resident_mb": megabytes}
 
 

@@ -50,6 +50,8 @@ class Tokenizer:
         self._byte_level = _is_byte_level(inner)
         inner.no_padding()
         inner.no_truncation()
+        if hasattr(inner.model, "_resize_cache"):  # each thread would keep users' words, megabytes of them
+            inner.model._resize_cache(0)
         unveil = normalizers.Replace(_VEIL, "")
         inner.normalizer = normalizers.Sequence([unveil, inner.normalizer]) if inner.normalizer else unveil
 
