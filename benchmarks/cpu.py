@@ -4,8 +4,8 @@
 
 The variable stops the threads of NumPy's BLAS from spinning on into the next rival's turn.
 
-No call finds its weights in a cache: they are cycled through 300 MB of copies, or for many rows, where
-that would take too long, the caches are flushed before each turn.
+No call finds its weights in a cache: a turn cycles through 300 MB of copies. With M rows it takes only
+one copy in M, and the caches are flushed before it.
 """
 
 import argparse
@@ -67,7 +67,7 @@ def packed(report, options):
         copies += [tw.PackedMatrix(coded) for _ in range(copies_of(copies[0].nbytes) - 1)]
         data = copies[0].to_bytes(peer_type)
         for m in options.rows:
-            x, used = normal(m, k), copies[: max(1, len(copies) // m**2)]
+            x, used = normal(m, k), copies[: max(1, len(copies) // m)]
             peer = Products(ggml, data, peer_type, n, x, len(used))
             expected, rivals = kernels.linear(x, coded[:CHECKED_ROWS]), {"llama.cpp": peer}
             check("llama.cpp", peer.result()[:, :CHECKED_ROWS], expected, 0.02)
