@@ -5,6 +5,7 @@ import re
 import pytest
 
 from benchmarks.model_files import model_file
+from tests.runtime.published import smollm_folder
 from tests.support.devices import backend_or_skip
 from tests.support.docs import PAGES, run_examples
 
@@ -17,7 +18,8 @@ def test_examples_run(page, tmp_path, monkeypatch):
     if page.name == "webgpu.md":
         backend_or_skip("webgpu")
     monkeypatch.chdir(tmp_path)
-    tiny = str(model_file(tmp_path, "tiny", "q1_0"))
+    chats = ".chat(" in page.read_text(encoding="utf-8")  # which needs a template
+    tiny = str(smollm_folder() if chats else model_file(tmp_path, "tiny", "q1_0"))
     assert run_examples(page, {r'(?<=load\()"bonsai[^"]*"': f"{tiny!r}, context=96"})
 
 
