@@ -35,7 +35,7 @@ def packed_names(model):
 def test_the_state_has_the_documented_layout():
     weights = torch.tensor([[0.5, -0.5, 0, 0.5, -0.5]])
     state = PackedLinear.from_matrix(tw.quantize(weights, group_size=None), None, "int8").state_dict()
-    expected = {"codes": [[0b10_01_00_10, 0]], "scales": [[0.5]], "coding": [5, 2, 1, 5, 1]}
+    expected = {"weight": [[0b10_01_00_10, 0]], "scales": [[0.5]], "coding": [5, 2, 1, 5, 1]}
     assert {name: tensor.tolist() for name, tensor in state.items()} == expected
 
 
@@ -139,8 +139,8 @@ def test_a_float_head_keeps_its_weights_and_its_results():
 @pytest.mark.parametrize(
     ("name", "damage"),
     [
-        ("codes", lambda codes: codes[:-1]),
-        ("codes", lambda codes: codes.float()),
+        ("weight", lambda codes: codes[:-1]),
+        ("weight", lambda codes: codes.float()),
         ("scales", lambda scales: scales.bfloat16()),
         ("scales", lambda scales: scales / 0),
         ("coding", lambda coding: coding + 1),
@@ -240,6 +240,12 @@ def test_a_failure_leaves_the_model_as_it_was():
         with pytest.raises(tw.ArgumentError, match=message):
             pack_model(model, **options)
     assert not packed_names(model)
+
+
+def test_from_pretrained_refuses_a_packed_model_instead_of_leaving_it_random(tmp_path):
+    pack_model(random_model("llama", "ternary")).save_pretrained(tmp_path)
+    with pytest.raises(RuntimeError, match="mismatch"):
+        transformers.AutoModelForCausalLM.from_pretrained(tmp_path)
 
 
 def test_use_bitlinear_keeps_parameters_and_follows_transformers():

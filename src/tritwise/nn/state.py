@@ -1,6 +1,7 @@
 """A packed layer in a `state_dict`. The layout is that of `CodedMatrix`, and the same on every machine.
 
-codes     uint8 [N, ceil(K * bits / 8)], along K from the low bits of each byte up
+weight    uint8 [N, ceil(K * bits / 8)]: the codes, along K from the low bits of each byte up. Under this
+          name, a model that is not packed refuses them; under another it would keep its random weights
 scales    float16 or float32 [N, ceil(K / group_size)]
 minimums  like scales; only if the matrix has them
 coding    int64 [5]: K, bits, zero, group_size, and the index of the activation rule in RULE_NUMBERS
@@ -18,7 +19,7 @@ from tritwise.errors import FormatError
 from tritwise.plan import Rule
 from tritwise.scales import all_finite
 
-REQUIRED, OPTIONAL = ("codes", "scales", "coding"), ("minimums",)
+REQUIRED, OPTIONAL = ("weight", "scales", "coding"), ("minimums",)
 RULE_NUMBERS: tuple[Rule, ...] = ("float", "int8", "int8_per_token")
 
 
@@ -31,7 +32,7 @@ def save(matrix: CodedMatrix, activations: Rule) -> dict[str, Tensor]:
 
 def load(state: Mapping[str, Tensor], shape: tuple[int, int]) -> tuple[CodedMatrix, Rule]:
     for name, tensor in state.items():
-        types = {"codes": [torch.uint8], "coding": [torch.int64]}.get(name, [torch.float16, torch.float32])
+        types = {"weight": [torch.uint8], "coding": [torch.int64]}.get(name, [torch.float16, torch.float32])
         if (found := getattr(tensor, "dtype", type(tensor))) not in types:
             raise FormatError(f"{name} is {found}, but must be a tensor of {' or '.join(map(str, types))}")
     codes, scales, numbers, minimums = (to_host(state.get(name)) for name in REQUIRED + OPTIONAL)
@@ -42,10 +43,10 @@ def load(state: Mapping[str, Tensor], shape: tuple[int, int]) -> tuple[CodedMatr
     if columns != shape[1]:
         raise FormatError(f"it was saved with {columns} inputs, but this layer has {shape[1]}")
     coding = Coding(shape, bits, zero, group, scales.dtype)
-    for name, array in (("codes", codes), ("scales", scales), ("minimums", minimums)):
-        needed = shape[0], coding.row_bytes if name == "codes" else coding.groups
+    for name, array in (("weight", codes), ("scales", scales), ("minimums", minimums)):
+        needed = shape[0], coding.row_bytes if name == "weight" else coding.groups
         if array is not None and array.shape != needed:
             raise FormatError(f"{name} has shape {array.shape}, but this layer needs {needed}")
-        if array is not None and name != "codes" and not (all_finite(array) and array.dtype == scales.dtype):
+        if array is not None and name != "weight" and not (all_finite(array) and array.dtype == scales.dtype):
             raise FormatError(f"{name} must be finite, and of the same type as scales")
     return CodedMatrix(codes, scales, columns, bits, zero, group, minimums), RULE_NUMBERS[rule]
