@@ -12,7 +12,7 @@ from tritwise.backends.cpu.kernels import dense, epilogue, outer, packed, prepar
 from tritwise.backends.cpu.kernels.matrix import LINE, MATRIX_FIELDS
 from tritwise.backends.cpu.memory import address_of, round_up
 from tritwise.backends.cpu.panels import Layout
-from tritwise.backends.cpu.simd.floats import BF16, F32, KINDS
+from tritwise.backends.cpu.simd.floats import BF16, F32, KINDS, WIDTH
 from tritwise.backends.cpu.simd.isa import ISA, LANES
 from tritwise.backends.cpu.simd.tile import PANEL, RUN, Tile
 from tritwise.backends.cpu.tiles import LOOK_UP_TOKENS, MANY_TOKENS, MULTIPLIES_TRITS, TILES
@@ -177,7 +177,8 @@ def add_dense(
         band, scratch = dense.BAND, dense.SCRATCH_BYTES
     else:
         tokens = min(TILES.outer) if sharing <= 4 else max(TILES.outer)
-        kernel = compiled(outer.outer_product, outer.OuterTile(tokens, TILES.outer[tokens]))
+        vectors = max(TILES.outer[tokens], WIDTH // LANES)  # outputs are copied and finished WIDTH at a time
+        kernel = compiled(outer.outer_product, outer.OuterTile(tokens, vectors))
         # Weights that lie along N are read in long runs, as far as the threads and the cache allow.
         height = min(most, sharing) + tokens
         wanted = (
