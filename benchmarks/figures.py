@@ -9,7 +9,7 @@ from pathlib import Path
 
 import matplotlib.pyplot as plt
 
-from benchmarks.harness import RESULTS, ROW_COUNTS, geometric_mean
+from benchmarks.harness import LAYERS, RESULTS, ROW_COUNTS, geometric_mean
 
 DOCS = Path(__file__).parent.parent / "docs"
 FAMILIES = {"ternary": "Ternary", "binary": "1-bit"}
@@ -166,7 +166,8 @@ def main():
     ).items():
         text = re.sub(rf"(<!-- {name} -->\n)(\|.*\n)*", rf"\g<1>{rendered}", text)
     page.write_text(text, encoding="utf-8")
-    panels = {"Zen 5, 2 threads": (kernels, "tritwise"), "H100": (rows_of("cuda_kernels.jsonl"), "int8")}
+    on_gpu = [row for row in rows_of("cuda_kernels.jsonl") if (row.get("n"), row.get("k")) in LAYERS]
+    panels = {"Zen 5, 2 threads": (kernels, "tritwise"), "H100": (on_gpu, "int8")}
     chart(panels, DOCS / "kernels.svg")
 
 
