@@ -141,7 +141,9 @@ def chart(panels, path):
         for side, (kernel, name) in zip((-0.2, 0.2), FAMILIES.items(), strict=True):
             ratios = [ratio(matching(rows, kernel=kernel, m=m), "llama.cpp", ours) for m in ROW_COUNTS]
             axis.bar_label(
-                axis.bar([i + side for i in range(len(ratios))], ratios, 0.4, label=name), fmt="%.1f"
+                axis.bar([i + side for i in range(len(ratios))], ratios, 0.4, label=name),
+                fmt="%.1f",
+                fontsize=8,
             )
         axis.axhline(1, color="black", linewidth=0.8)
         axis.spines.right.set_visible(False)

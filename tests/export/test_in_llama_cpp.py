@@ -5,9 +5,9 @@ import pytest
 import tritwise as tw
 from tests.export.test_convert import LLAMA3, with_float32_scales
 from tests.export.test_vocabulary import BYTES, TEXT, trained
-from tests.oracles.test_llama_cpp import IDS, ROUNDED_ERROR, llama, their_logits
 from tests.support.containers import write_gguf
 from tests.support.hybrids import random_hybrid
+from tests.support.llama_cpp import IDS, ROUNDED_ERROR, bindings, their_logits
 from tests.support.models import YARN, logits, random_model, worst_error
 
 CASES = {
@@ -25,6 +25,8 @@ CASES = {
     ),
     "hybrid": (random_hybrid, None, "q2_0"),
 }
+
+llama = bindings()
 
 
 @pytest.mark.parametrize("name", CASES)

@@ -17,6 +17,7 @@ import transformers
 import tritwise as tw
 from tests.support.containers import write_safetensors
 from tests.support.hybrids import random_hybrid, unrotated, write_hybrid_gguf, write_hybrid_mlx
+from tests.support.llama_cpp import bindings, their_logits
 from tests.support.models import logits, worst_error
 from tritwise.backends import get_backend
 
@@ -98,8 +99,7 @@ convert_hf_to_gguf.main()
 
 
 def test_llama_cpp_on_a_file_from_its_converter(tmp_path, model):
-    from tests.oracles.test_llama_cpp import their_logits
-
+    bindings()
     source = Path(os.environ.get("TRITWISE_TEST_LLAMA_MODELS", tmp_path)).parent
     if not (source / "convert_hf_to_gguf.py").exists():
         pytest.skip("TRITWISE_TEST_LLAMA_MODELS does not lie in llama.cpp's source")
