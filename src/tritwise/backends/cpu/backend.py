@@ -26,6 +26,7 @@ from tritwise.plan import Extension, Plan, Rule
 
 X, OUT, BIAS, W = map(operand, range(4))
 JOBS = 1024  # kept for each kernel
+MAX_TURNED_BYTES = 1 << 20  # of a norm's row, where each thread copies 16 at a time
 
 Strides = tuple[int, ...]
 Form = tuple[Strides, np.dtype] | None  # what a job needs to know of an optional vector
@@ -149,7 +150,8 @@ def _norm_job(forms: tuple, eps: float, center: bool, threads: int) -> Job | Non
     vectors = [field for v in (_vector(W, weight), _vector(BIAS, bias)) for field in (v.address, *v[2:])]
     axes_fields = *lengths[1:], *x_steps, strides[-1], *out_steps, out_strides[-1], shape[-1]
     row_bytes = 4 * (round_up(shape[-1] + WIDTH, 2 * WIDTH) + WIDTH)
-    turned = WIDTH * (lengths[2] >= WIDTH // 2 and abs(x_steps[2]) < abs(strides[-1]))
+    across = lengths[2] >= WIDTH // 2 and abs(x_steps[2]) < abs(strides[-1])
+    turned = WIDTH if across and row_bytes <= MAX_TURNED_BYTES else 0
     fields = X, OUT, KINDS[dtype], *axes_fields, *vectors, eps, center, row_bytes, turned
     job, scratch = Job(threads), SQUARE_BYTES + (3 + turned) * row_bytes
     job.add(compiled(norm.norm_rows), norm.NormedRows._make(fields), prod(lengths), shape[-1] + 256, scratch)
