@@ -14,5 +14,5 @@ apt=(apt-get -qq -oAPT::Architecture=arm64 -oAPT::Architectures=arm64 -oAPT::San
 for package in *.deb; do dpkg -x "$package" "$root"; done
 python -m pip install -q --target "$root/site" --only-binary=:all: --python-version 3.11 \
     --platform manylinux_2_28_aarch64 --platform manylinux2014_aarch64 \
-    numba 'ml_dtypes!=0.7.0' filelock platformdirs psutil huggingface_hub safetensors
+    numba 'ml_dtypes!=0.7.0' filelock platformdirs psutil huggingface_hub safetensors scipy
 touch "$root/ready"
