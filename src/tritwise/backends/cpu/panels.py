@@ -139,17 +139,23 @@ def _has_code_3(matrix: CodedMatrix) -> bool:
     return matrix.bits == 2 and any(np.bitwise_or.reduce(part & part + part, None) & 0xAA for part in parts)
 
 
+def add_recoding(
+    job: Job, layout: Layout, plain: int, stored: int, records: int, squeezing: bool, cost: int
+) -> None:
+    """A stage that turns plain records into five trits a byte, or back."""
+    arguments = Records(plain, stored, layout.header_bytes, layout.group_columns // layout.block)
+    job.add(compiled(recode, squeezing), arguments, records, cost)
+
+
 def _recode(layout: Layout, plain: np.ndarray, stored: np.ndarray, squeezing: bool) -> None:
-    _recoding(layout, len(plain) * layout.groups, squeezing, get_threads()).run(
-        address_of(plain), address_of(stored)
-    )
+    job = _recoding(layout, len(plain) * layout.groups, squeezing, get_threads())
+    job.run(address_of(plain), address_of(stored))
 
 
 @lru_cache(256)
-def _recoding(layout: Layout, count: int, squeezing: bool, threads: int) -> Job:
-    arguments = Records(operand(0), operand(1), layout.header_bytes, layout.group_columns // layout.block)
-    job = Job(threads)
-    job.add(compiled(recode, squeezing), arguments, count, 1)  # the slab is in this thread's cache
+def _recoding(layout: Layout, records: int, squeezing: bool, threads: int) -> Job:
+    job = Job(threads)  # at no cost, it stays on the thread whose cache holds the slab
+    add_recoding(job, layout, operand(0), operand(1), records, squeezing, cost=1)
     return job.finish()
 
 

@@ -12,9 +12,8 @@ from numba import float32, int32, uint16
 from tritwise.backends.cpu.compiler import Kernel, compiled
 from tritwise.backends.cpu.job import Job, operand
 from tritwise.backends.cpu.kernels.matrix import LINE, MATRIX_FIELDS, code_word, group_header
-from tritwise.backends.cpu.kernels.recode import Records, recode
 from tritwise.backends.cpu.memory import Buffer, address_of
-from tritwise.backends.cpu.panels import Layout, Panels, layout_of
+from tritwise.backends.cpu.panels import Layout, Panels, add_recoding, layout_of
 from tritwise.backends.cpu.products import matrix_fields
 from tritwise.backends.cpu.simd.floats import (
     F32,
@@ -200,8 +199,7 @@ def _packing_job(layout: Layout, bits: int, dtype: np.dtype, threads: int) -> Jo
     arguments = WithPanels(*floats, *matrix_fields(plain, layout))._replace(record_bytes=layout.plain_bytes)
     job.add(compiled(master_panels, bits, layout.bits), arguments, layout.panels, 4 * PANEL * layout.columns)
     if layout.fives:
-        squeezing = Records(plain, operand(2), layout.header_bytes, layout.group_columns // layout.block)
-        job.add(compiled(recode, True), squeezing, records, layout.plain_bytes)
+        add_recoding(job, layout, plain, operand(2), records, squeezing=True, cost=layout.plain_bytes)
     return job.finish()
 
 
