@@ -150,6 +150,38 @@ def test_a_huge_value_is_refused_before_it_is_made(source, monkeypatch):
         tracemalloc.stop()
 
 
+LONG = "{% set s = 'a' * 4000000 %}{% set t = s[1:] ~ 'b' %}{% set ns = namespace(x=[s], y=[t]) %}"
+
+
+@pytest.mark.parametrize(
+    ("source", "reason"),
+    [
+        ("{% for _ in range(99999) %}{% if 'ab' in s %}{% endif %}{% endfor %}", "seconds"),
+        ("{% if 'ab' in s %}{% endif %}" * 300, "seconds"),
+        ("{% set r = range(99999) | list %}{{ r | select('in', r) | list | length }}", "seconds"),
+        (
+            "{% set r = range(99999) | list %}{{ r | map(attribute='real.' * 9999 ~ 'real') | list }}",
+            "seconds",
+        ),
+        ("{{ s.strip('b' * 99999 ~ 'a') }}", "calls strip"),
+        ("{{ s.rfind('ab' ~ 'a' * 99999) }}", "calls rfind"),
+        ("{{ s | int(base=16) }}", "calls int"),
+        ("{{ range(99999) | batch(1) | sum(start=[]) }}", "calls sum"),
+        (f"{{{{ range(0, {99999 * (2**61 - 1)}, {2**61 - 1}) | unique | list }}}}", "calls unique"),
+        ("{% for _ in range(20) %}{% set ns.x = ns.x + ns.x %}{% endfor %}{{ t in ns.x }}", "larger"),
+        ("{{ t in range(99999) | map(attribute='x', default=s) | list }}", "larger"),
+        ("{% macro f() %}{% set ns.x = varargs %}{% endmacro %}" + "{{ f(ns.x, ns.x) }}" * 40, "larger"),
+        ("{{ '%1000000000s' is odd }}", "not a number"),
+        (" " * (budget.MAX_SOURCE + 1), "the limit is"),
+    ],
+    ids=lambda text: text[:60],
+)
+def test_a_slow_template_is_stopped(source, reason, monkeypatch):
+    monkeypatch.setattr(budget, "MAX_SECONDS", 0.05 if reason == "seconds" else 60)
+    with pytest.raises(ModelError, match=reason):
+        ChatTemplate(byte_tokenizer(LONG + source)).render(HI)
+
+
 def test_the_guarded_calls_work_at_ordinary_sizes():
     source = (
         "{% for m in messages %}{{ m.role.ljust(5) ~ '%s %03d' % (m.content, 7) ~ '{{{}}}'.format(1) }}"
