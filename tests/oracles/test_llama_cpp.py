@@ -8,10 +8,13 @@ import pytest
 
 import tritwise as tw
 from tests.support.containers import write_gguf
-from tests.support.llama_cpp import IDS, ROUNDED_ERROR, bindings, their_logits
+from tests.support.llama_cpp import IDS, ROUNDED_ERROR, bindings, their_logits, their_tokens
 from tests.support.models import random_model, worst_error
 from tests.support.smollm import smollm_q8_0
+from tests.text.vocabularies import real_metadata
+from tritwise.export.writer import write_gguf as write_keys
 from tritwise.runtime.scoring import divergence
+from tritwise.text.gguf import SPLITTINGS, tokenizer_from_gguf
 
 llama = bindings()
 
@@ -33,6 +36,16 @@ def test_files_from_its_quantiser(tmp_path, device, family, kind):
     stored = {tensor.format for tensor in ours.checkpoint.tensors.values()}
     error = worst_error(ours.logits(IDS), their_logits(path, IDS, len(IDS)))
     assert kind.lower() in stored and error < ROUNDED_ERROR
+
+
+@pytest.mark.parametrize("pre", sorted(SPLITTINGS.keys() - {"falcon_e"}))
+def test_splits_text_alike(tmp_path, pre):
+    metadata = real_metadata("falcon") | {"tokenizer.ggml.pre": pre}
+    write_keys(tmp_path / "vocabulary.gguf", metadata, [], False)
+    parts = [*"ab AS 1234567\n\t\r.,!$+<=>^~|`_'\"é\u0301中٣½😀\u00a0«", "'ll", "'RE", "  ", "the"]
+    texts = ["".join(row) for row in np.random.default_rng(0).choice(parts, (500, 12))]
+    ours = tokenizer_from_gguf(metadata)
+    assert [ours.encode(text) for text in texts] == their_tokens(tmp_path / "vocabulary.gguf", texts)
 
 
 @pytest.fixture(scope="module")

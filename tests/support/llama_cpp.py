@@ -13,6 +13,14 @@ def bindings():
     return pytest.importorskip("llama_cpp", reason="llama-cpp-python is not installed")
 
 
+def their_tokens(path, texts):
+    llama = bindings()
+    settings = llama.llama_model_default_params()
+    settings.vocab_only = True
+    model = llama._internals.LlamaModel(path_model=str(path), params=settings, verbose=False)
+    return [model.tokenize(text.encode(), add_bos=True, special=True) for text in texts]
+
+
 def their_logits(path, ids, rows):
     """In steps of `rows` tokens."""
     llama = bindings()

@@ -9,12 +9,14 @@ from hypothesis import strategies as st
 
 from tests.runtime.published import llama_cpp_file, smollm_folder
 from tests.text.vocabularies import byte_metadata, byte_tokenizer, real_metadata, real_tokenizer
+from tritwise.checkpoints.gguf_config import RULE_KEY
 from tritwise.checkpoints.repairs import repair_bitnet
 from tritwise.errors import ArgumentError, ModelError
+from tritwise.export.vocabulary import tokenizer_keys
 from tritwise.models.synthetic import SHAPES
 from tritwise.text import load_tokenizer
 from tritwise.text.folder import tokenizer_from_folder
-from tritwise.text.gguf import CONTROL, NORMAL, tokenizer_from_gguf
+from tritwise.text.gguf import CONTROL, NORMAL, USER_DEFINED, tokenizer_from_gguf
 from tritwise.text.template import ChatTemplate
 
 KINDS = ["llama-bpe", "qwen2", "llama-spm", "smollm"]
@@ -48,9 +50,31 @@ def test_smollm_as_gguf_matches_its_tokenizer_json():
         assert rebuilt.encode(text) == real_tokenizer("smollm").encode(text) == original.encode(text).ids
 
 
-def test_falcon_e_splits_punctuation_then_words_then_digits():
-    words = byte_tokenizer(pre="falcon_e").inner.pre_tokenizer.pre_tokenize_str("it's $42, `ok`")
+def test_falcon_e_is_read_only_from_our_own_files():
+    theirs = replace(SHAPES["tiny"](), metadata=byte_metadata(pre="falcon_e"))
+    with pytest.raises(ModelError, match=r"'falcon_e'.*falcon-e-1b"):
+        load_tokenizer(theirs)
+    ours = load_tokenizer(replace(theirs, metadata=theirs.metadata | {RULE_KEY: "float"}))
+    words = ours.inner.pre_tokenizer.pre_tokenize_str("it's $42, `ok`")
     assert [word for word, _ in words] == ["it", "'", "s", "Ġ", "$", "4", "2", ",", "Ġ", "`", "ok", "`"]
+
+
+def test_falcon3s_line_feed_is_an_added_token(tmp_path):
+    """Its tokenizer.json has it in the byte alphabet, and llama.cpp's converter writes it as plain text."""
+    tokens = [*byte_metadata()["tokenizer.ggml.tokens"][:256], "ĊĊ", "café"]
+    feed, text = tokens.index("Ċ"), "a\nb\n\ncafé"
+    inner = byte_tokenizer(tokens=tokens, token_type=None, merges=["Ċ Ċ"]).inner
+    inner.add_tokens([tokenizers.AddedToken(each, normalized=False) for each in ("Ċ", "café")])
+    inner.save(str(tmp_path / "tokenizer.json"))
+    folder = tokenizer_from_folder(tmp_path)
+    exported = tokenizer_keys(folder, len(tokens))
+    assert exported["tokenizer.ggml.token_type"][feed] == NORMAL  # or llama.cpp would print it as it stands
+
+    tokens[feed] = "\n"
+    types = [USER_DEFINED if each in ("\n", "café") else NORMAL for each in tokens]
+    converted = byte_tokenizer(pre="falcon3", tokens=tokens, token_type=types, merges=["Ċ Ċ"])
+    for tokenizer in folder, converted, tokenizer_from_gguf(exported):
+        assert tokenizer.encode("\n") == [feed] and tokenizer.decode(tokenizer.encode(text)) == text
 
 
 @pytest.mark.parametrize("name", KINDS)

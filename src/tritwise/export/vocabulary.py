@@ -80,7 +80,10 @@ def _tokens(tokenizer: Tokenizer, rows: int) -> tuple[list[str], np.ndarray]:
             raise ModelError(f"The tokenizer has the token {token}, but the embedding has only {rows} rows.")
         tokens[token], types[token] = text, NORMAL
     for token, entry in tokenizer.inner.get_added_tokens_decoder().items():
-        types[token] = CONTROL if entry.special else USER_DEFINED
+        if entry.special:
+            types[token] = CONTROL
+        elif not tokenizer.is_respelled(token):
+            types[token] = USER_DEFINED
     return tokens, types
 
 

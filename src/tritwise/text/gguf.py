@@ -7,6 +7,7 @@ import numpy as np
 import tokenizers
 from tokenizers import AddedToken, Regex, decoders, models, normalizers, pre_tokenizers
 
+from tritwise.checkpoints.gguf_config import RULE_KEY
 from tritwise.checkpoints.problems import brief
 from tritwise.errors import ModelError
 from tritwise.text.tokenizer import SPACE_MARK, TURN_ENDS, Tokenizer
@@ -40,7 +41,7 @@ _SPLITTINGS = {
     ("gpt-2", "olmo", "mpt"): Splitting((_GPT2,)),
     ("smollm", "starcoder", "refact", "command-r"): Splitting((_DIGIT, _GPT2)),
     ("falcon",): Splitting((_PUNCTUATION, _GPT2, _THREE_DIGITS)),
-    ("falcon_e",): Splitting((_PUNCTUATION, _GPT2, "[0-9]")),
+    ("falcon_e",): Splitting((_PUNCTUATION, _GPT2, "[0-9]")),  # only in our own files; see `check_splitting`
     ("default",): Splitting((r"[\p{P}$+<=>^~|]+", _GPT2, r"\p{N}+", _THREE_DIGITS)),
 }
 SPLITTINGS = {name: splitting for names, splitting in _SPLITTINGS.items() for name in names}
@@ -65,7 +66,8 @@ def tokenizer_from_gguf(metadata: Mapping[str, Any]) -> Tokenizer:
 
     if kind == "gpt2":
         splitting = _splitting(key("pre"))
-        inner, add_bos = _byte_level(vocabulary, key("merges", ()), splitting), splitting.add_bos
+        plain = [tokens[token] for token in np.flatnonzero(types == USER_DEFINED)]
+        inner, add_bos = _byte_level(vocabulary, plain, key("merges", ()), splitting), splitting.add_bos
     elif kind == "llama":
         scores = np.asarray(key("scores", np.zeros(len(tokens))))
         ranked = [tokens[token] for token in np.argsort(-scores, kind="stable") if types[token] == NORMAL]
@@ -93,6 +95,15 @@ def tokenizer_from_gguf(metadata: Mapping[str, Any]) -> Tokenizer:
     )
 
 
+def check_splitting(metadata: Mapping[str, Any]) -> None:
+    """llama.cpp has no "falcon_e", and the programs that have it disagree. We wrote it only after a test."""
+    if metadata.get("tokenizer.ggml.pre") == "falcon_e" and RULE_KEY not in metadata:
+        raise ModelError(
+            "tokenizer.ggml.pre is 'falcon_e', which does not say how Falcon-E splits text. Use the model's "
+            "safetensors, which bring its tokenizer: falcon-e-1b or falcon-e-3b."
+        )
+
+
 def _splitting(name: str | None) -> Splitting:
     if name not in SPLITTINGS:
         raise ModelError(
@@ -103,12 +114,16 @@ def _splitting(name: str | None) -> Splitting:
 
 
 def _byte_level(
-    vocabulary: dict[str, int], merges: Sequence[str], splitting: Splitting
+    vocabulary: dict[str, int], plain: Sequence[str], merges: Sequence[str], splitting: Splitting
 ) -> tokenizers.Tokenizer:
+    """`plain` tokens are stored as their text, but merges name them in the byte alphabet (Falcon3's "\\n")."""
+    to_bytes = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
+    for text in plain:
+        for spelled, _ in to_bytes.pre_tokenize_str(text):
+            vocabulary.setdefault(spelled, vocabulary[text])
     pairs = [merge.partition(" ")[::2] for merge in merges]
     inner = tokenizers.Tokenizer(models.BPE(vocabulary, pairs, ignore_merges=splitting.whole_words))
     splits = [pre_tokenizers.Split(Regex(pattern), "isolated") for pattern in splitting.patterns]
-    to_bytes = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
     inner.pre_tokenizer = pre_tokenizers.Sequence([*splits, to_bytes])
     inner.decoder = decoders.ByteLevel()
     return inner

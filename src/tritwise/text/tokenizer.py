@@ -96,12 +96,18 @@ class Tokenizer:
         """Whether encoding puts a space before the text, which decoding must take away."""
         return b"".join(map(self.piece, self.encode("a"))) == b" a"
 
+    def is_respelled(self, token: int) -> bool:
+        """Whether an added token is in the byte alphabet, as Falcon3's line feed is. Most are plain text."""
+        meant = _from_byte_alphabet(text := self._added[token]).decode(errors="replace")
+        return self._byte_level and meant != text and self.encode(meant, bos=False) == [token]
+
     def _spell(self, token: int) -> bytes:
         text = self._added.get(token) or self.inner.id_to_token(token) or ""  # a head may have spare rows
         if token in self._control and text not in REPLY_MARKS:
             return b""
         if self._byte_level:
-            return text.encode() if token in self._added else _from_byte_alphabet(text)
+            is_plain = token in self._added and not self.is_respelled(token)
+            return text.encode() if is_plain else _from_byte_alphabet(text)
         if byte := _BYTE_TOKEN.fullmatch(text):
             return bytes.fromhex(byte[1])
         return text.replace(SPACE_MARK, " ").encode()
