@@ -1,6 +1,6 @@
 """Float matrices to ternary or 1-bit codes: exactly where they have that form, else by mean magnitude."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import cache
 from typing import Any
@@ -11,12 +11,13 @@ from ml_dtypes import bfloat16
 from tritwise.coded import MIN_GROUP, CodedMatrix, pack_codes
 from tritwise.errors import ArgumentError, DTypeError, ShapeError
 from tritwise.formats.orders import pieces
-from tritwise.scales import bits_of, merge_groups, narrowest
+from tritwise.scales import all_finite, bits_of, merge_groups, narrowest
 
 KINDS = {"ternary": 2, "binary": 1}
 HALF_TOLERANCE = 0.01  # float16 errs by more than this only on overflow, or below 3e-6
 BITNET_SMALLEST_SCALE = 1e-5
 FLOATS = (np.float32, np.float16, bfloat16)
+ScaleFor = Callable[[np.ndarray], np.ndarray]  # from mean magnitudes to scales
 
 
 def quantize_matrix(matrix: Any, kind: str = "ternary", group_size: Any = 128) -> CodedMatrix:
@@ -31,7 +32,7 @@ def quantize_matrix(matrix: Any, kind: str = "ternary", group_size: Any = 128) -
     size = _group_size(group_size, weights.shape[1])
     exact = _exactly(weights, bits, size)
     if isinstance(group_size, str):
-        return (exact and _with_one_scale(exact)) or _by_tensor_mean(weights, bits, 0.0)
+        return (exact and _with_one_scale(exact)) or _by_tensor_mean(weights, bits)
     if exact is not None:
         return exact
     rounded = _round(weights, bits, size)
@@ -43,9 +44,19 @@ def quantize_matrix(matrix: Any, kind: str = "ternary", group_size: Any = 128) -
     return replace(rounded, scales=halves) if close.all() else rounded
 
 
-def ternarize_master(weights: np.ndarray) -> CodedMatrix:
-    """What BitNet's forward pass makes of its master weights."""
-    return _by_tensor_mean(weights, 2, BITNET_SMALLEST_SCALE)
+def round_as_trained(weights: np.ndarray, bits: int, group: int, half: bool) -> CodedMatrix:
+    """What a training layer makes of its master weights. The arguments are those of its `Recipe`."""
+
+    def settled(means: np.ndarray) -> np.ndarray:
+        with np.errstate(over="ignore"):
+            scales = np.maximum(means, BITNET_SMALLEST_SCALE).astype(np.float32)
+            scales = scales.astype(np.float16) if half else scales
+        if not all_finite(scales):
+            raise ArgumentError("A scale is too large for float16, so training has diverged.")
+        return scales
+
+    rounded = _round(weights, bits, group, settled) if group else _by_tensor_mean(weights, bits, settled)
+    return replace(rounded, scales=narrowest(rounded.scales))
 
 
 def pack_if_low_bit(weights: np.ndarray) -> CodedMatrix | None:
@@ -162,15 +173,21 @@ def _sums(weights: np.ndarray, part: slice, magnitudes: np.ndarray, starts: np.n
     return np.add.reduceat(magnitudes.astype(np.float64), starts, axis=1)
 
 
-def _by_tensor_mean(weights: np.ndarray, bits: int, smallest: float) -> CodedMatrix:
+def _by_tensor_mean(weights: np.ndarray, bits: int, scale_for: ScaleFor = np.asarray) -> CodedMatrix:
     total = 0.0
     for part, floats in _pieces(weights):
         total += _sums(weights, part, np.abs(_float32(floats)), np.zeros(1, int)).sum()
-    return _round(weights, bits, weights.shape[1], max(total / weights.size, smallest))
+    return _round(weights, bits, weights.shape[1], scale_for, np.array(total / weights.size))
 
 
-def _round(weights: np.ndarray, bits: int, size: int, scale: float | None = None) -> CodedMatrix:
-    """By one `scale`, or each group's mean. Ternary ties go to zero, which is even; a binary zero to +1."""
+def _round(
+    weights: np.ndarray,
+    bits: int,
+    size: int,
+    scale_for: ScaleFor = np.asarray,
+    mean: np.ndarray | None = None,
+) -> CodedMatrix:
+    """By one `mean`, or each group's own. Ternary ties go to zero, which is even; a binary zero to +1."""
     rows, columns = weights.shape
     starts = np.arange(0, columns, size)
     counts = np.diff(starts, append=columns)
@@ -178,6 +195,6 @@ def _round(weights: np.ndarray, bits: int, size: int, scale: float | None = None
     scales = np.empty((rows, len(starts)), np.float32)
     for part, floats in _pieces(weights):
         magnitudes = np.abs(values := _float32(floats))
-        scales[part] = _sums(weights, part, magnitudes, starts) / counts if scale is None else scale
+        scales[part] = scale_for(_sums(weights, part, magnitudes, starts) / counts if mean is None else mean)
         codes[part] = _codes(values >= 0, magnitudes > _per_weight(scales[part] / 2, size, columns), bits)
     return CodedMatrix(codes, scales, columns, bits, 1, size)

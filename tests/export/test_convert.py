@@ -201,6 +201,7 @@ def test_models_that_a_file_cannot_hold_are_refused(out):
     diverged.model.norm.weight.data[0] = torch.nan
     cases = [
         (use_bitlinear(copy.deepcopy(model), skip="down_proj"), "one rule"),
+        (use_bitlinear(random_model("llama"), skip="k_proj"), "only some are quantised"),
         (peft.get_peft_model(copy.deepcopy(model), peft.LoraConfig()), "adapters"),
         (random_model("llama", hidden_act="relu2"), "relu2"),
         (random_model("llama", attention_bias=True), "attention_bias"),

@@ -2,10 +2,12 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
+from math import prod
 from pathlib import Path
 from typing import Any
 
 from tritwise.coded import HostMatrix
+from tritwise.errors import ModelError
 from tritwise.plan import Gate, Rotation, Rule
 
 
@@ -63,6 +65,26 @@ class Tensor:
     format: str  # as stored, for display
     nbytes: int  # about what `read` returns
     read: Callable[[], HostMatrix]  # vectors come as float32
+
+    @property
+    def dense(self) -> bool:
+        """Whether it stays in floats."""
+        return self.nbytes >= 2 * prod(self.shape)
+
+
+def common_rule(tensors: Mapping[str, Tensor], own: Mapping[str, Rule | None], default: Rule) -> Rule:
+    """The rule of the layers' quantised matrices, some of which may have their `own`. Floats need none."""
+    rules = {
+        (own.get(name) or default) == "int8_per_token": name
+        for name, tensor in tensors.items()
+        if name.startswith("blk.") and len(tensor.shape) == 2 and not tensor.dense
+    }
+    if len(rules) > 1:
+        raise ModelError(
+            f"{rules[True]} rounds its inputs per token and {rules[False]} does not, "
+            "but tritwise runs all quantised layers with one rule."
+        )
+    return "int8_per_token" if True in rules else "float" if rules else default
 
 
 @dataclass(frozen=True)

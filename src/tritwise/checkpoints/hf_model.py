@@ -1,23 +1,21 @@
 """A transformers or MLX folder as a checkpoint."""
 
 import re
+from dataclasses import replace
 from pathlib import Path
 
-import numpy as np
-
-from tritwise import formats
 from tritwise.checkpoints import hybrid
-from tritwise.checkpoints.checkpoint import Checkpoint, Tensor
+from tritwise.checkpoints.checkpoint import Checkpoint, Tensor, common_rule
 from tritwise.checkpoints.hadamard import Rotations
 from tritwise.checkpoints.hf_config import Description, describe
+from tritwise.checkpoints.hf_matrices import EMBEDDING, HEAD, MASTER, take_part, take_tensor
 from tritwise.checkpoints.problems import Problem, blaming, brief
 from tritwise.checkpoints.safetensors_files import INDEX, read_tensors, shard_names
-from tritwise.checkpoints.stored import FLOATS, Stored, low_bit_sample, plain, scaled
-from tritwise.quantizer import ternarize_master
+from tritwise.checkpoints.stored import Stored
+from tritwise.plan import Rule
 
 CONFIG = "config.json"
 ROTATION_MANIFESTS = "hadamard*.json"
-EMBEDDING, HEAD = "model.embed_tokens", "lm_head"
 MODULES = {EMBEDDING: "token_embd", "model.norm": "output_norm", HEAD: "output"}
 LAYER_MODULES = {
     "input_layernorm": "attn_norm",
@@ -49,7 +47,6 @@ HYBRID_LAYER_TENSORS = {
     "linear_attn.out_proj": "ssm_out.weight",
 }
 LAYER = re.compile(r"model\.layers\.(\d+)\.(.+)")
-MASTER = "master weights"
 
 
 def open_safetensors(path: Path, master_weights: bool = False) -> Checkpoint:
@@ -71,16 +68,19 @@ def open_safetensors(path: Path, master_weights: bool = False) -> Checkpoint:
             text = hybrid.text_tensors(stored)
             if len(text) < len(stored):
                 notes.append("The tensors for vision and for speculative decoding are left out.")
-            tensors = _tensors(text, description, rotations)
+            tensors, rule = _tensors(text, description, rotations)
             hybrid.fold_parameters(tensors, hybrid.gains_are_offsets(stored))
         else:
-            tensors = _tensors(stored, description, rotations)
+            tensors, rule = _tensors(stored, description, rotations)
     if any(tensor.format.endswith(f"({MASTER})") for tensor in tensors.values()):
-        notes.append("Master weights are made ternary by each tensor's mean magnitude, as in training.")
-    return Checkpoint(folder, description.config, tensors, {}, folder, tuple(notes), rotations.by_name)
+        notes.append("Master weights are rounded by their mean magnitude, as in training.")
+    config = replace(description.config, rule=rule)
+    return Checkpoint(folder, config, tensors, {}, folder, tuple(notes), rotations.by_name)
 
 
-def _tensors(stored: dict[str, Stored], description: Description, rotations: Rotations) -> dict[str, Tensor]:
+def _tensors(
+    stored: dict[str, Stored], description: Description, rotations: Rotations
+) -> tuple[dict[str, Tensor], Rule]:
     modules: dict[str, dict[str, Stored]] = {}
     for name, tensor in stored.items():
         if not name.endswith("rotary_emb.inv_freq"):  # a cache, which transformers too computes afresh
@@ -90,21 +90,21 @@ def _tensors(stored: dict[str, Stored], description: Description, rotations: Rot
         raise Problem(f"{CONFIG} lists the module {brief(module)}, which has no tensors")
     _settle_head(modules, description)
 
-    tensors = {}
+    tensors, rules = {}, {}
     for module, parts in modules.items():
         renamed = gguf_name(module, description.config.recurrence is not None)
         if renamed is not None and renamed not in tensors and "weight" in parts:
-            tensors[renamed] = _take_tensor(module, parts, description)
+            tensors[renamed], rules[renamed] = take_tensor(module, parts, description)
             if block := description.rotation_blocks.get(module):
                 rotations.add(
-                    renamed, tensors[renamed].shape, block, _companion(module, parts, "signs").floats()
+                    renamed, tensors[renamed].shape, block, take_part(module, parts, "signs").floats()
                 )
         for tensor in parts.values():
             raise Problem(
                 f"it has the tensor {brief(tensor.name)}, which tritwise's {description.config.family} model "
                 "does not use. Running without it would give wrong output"
             )
-    return tensors
+    return tensors, common_rule(tensors, rules, description.config.rule)
 
 
 def _settle_head(modules: dict[str, dict[str, Stored]], description: Description) -> None:
@@ -130,56 +130,3 @@ def gguf_name(module: str, recurrent: bool = False) -> str | None:
     if layer and layer[2] in LAYER_MODULES:
         return f"blk.{layer[1]}.{LAYER_MODULES[layer[2]]}.weight"
     return f"{MODULES[module]}.weight" if module in MODULES else None
-
-
-def _take_tensor(module: str, parts: dict[str, Stored], description: Description) -> Tensor:
-    """Removes from `parts` what it uses."""
-    weight, bitnet = parts.pop("weight"), description.bitnet
-    if len(weight.shape) != 2:
-        return plain(weight)
-    if weight.format == "u32":
-        scales, biases = (_companion(module, parts, part) for part in ("scales", "biases"))
-        return _mlx(weight, scales, biases, *description.mlx_layout(weight.name.removesuffix(".weight")))
-    if bitnet is None:
-        return plain(weight)
-    if weight.format == "u8" or "weight_scale" in parts:
-        source = _companion(module, parts, "weight_scale")
-        with np.errstate(divide="ignore", over="ignore"):
-            scale = 1 / source.scalar() if bitnet.scale_divides else source.scalar()
-        if not np.isfinite(scale):
-            raise Problem(f"{brief(source.name)} is {source.scalar()}, but weights are divided by it")
-        return _packed(weight, scale) if weight.format == "u8" else scaled(plain(weight), scale, source)
-    converted = module != EMBEDDING and bitnet.converts(module) and (bitnet.online or module != HEAD)
-    if converted and weight.format in FLOATS and (bitnet.online or low_bit_sample(weight) is None):
-        label, nbytes = f"{weight.format} ({MASTER})", weight.shape[0] * (weight.shape[1] // 4 + 4)
-        return weight.tensor(weight.shape, label, nbytes, lambda: ternarize_master(weight.floats()))
-    return plain(weight)
-
-
-def _companion(module: str, parts: dict[str, Stored], part: str) -> Stored:
-    if part not in parts:
-        raise Problem(f"it lacks the tensor {module}.{part}, without which packed weights mean nothing")
-    return parts.pop(part)
-
-
-def _packed(weight: Stored, scale: np.float32) -> Tensor:
-    shape = 4 * weight.shape[0], weight.shape[1]
-    return weight.tensor(
-        shape, "hf_bitnet", weight.nbytes, lambda: formats.decode(weight.data(), "hf_bitnet", shape, scale)
-    )
-
-
-def _mlx(weight: Stored, scales: Stored, biases: Stored, bits: int, group_size: int) -> Tensor:
-    rows, columns = shape = weight.shape[0], weight.shape[1] * 32 // bits
-    if columns % group_size or {scales.shape, biases.shape} != {(rows, columns // group_size)}:
-        raise Problem(
-            f"{brief(weight.name)} has shape {weight.shape} and scales of shape {brief(scales.shape)}, "
-            f"which does not fit the config's {bits} bits in groups of {group_size}"
-        )
-    nbytes = weight.nbytes + scales.nbytes * (1 if bits <= 2 else 2)
-    return weight.tensor(
-        shape,
-        f"mlx ({bits}-bit)",
-        nbytes,
-        lambda: formats.decode(weight.data(), "mlx", shape, scales.floats(), biases.floats(), bits),
-    )

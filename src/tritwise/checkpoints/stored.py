@@ -69,6 +69,11 @@ class Stored:
             raise Problem(f"{brief(self.name)} is {self.format}, but must be f32, f16 or bf16")
         return np.require(self.data().view(FLOATS[self.format]), requirements="A").reshape(self.shape)
 
+    def integers(self) -> np.ndarray:
+        if self.format != "i64":
+            raise Problem(f"{brief(self.name)} is {self.format}, but must be i64")
+        return np.require(self.data().view("<i8"), requirements="A").reshape(self.shape)
+
     def scalar(self) -> np.float32:
         """The value of a tensor that holds one scale."""
         if prod(self.shape) != 1:

@@ -19,7 +19,8 @@ from tritwise.errors import ArgumentError, FormatError
 from tritwise.export import architecture, vocabulary
 from tritwise.export.matrices import FLOAT_TYPES, FORK_TYPES, TYPES, Encoder
 from tritwise.export.writer import Encoded, check_target, write_gguf
-from tritwise.models.tensors import HEAD, check_tensors
+from tritwise.models.decoder import record
+from tritwise.models.tensors import HEAD
 from tritwise.runtime import Model
 from tritwise.runtime.options import GGUF_KEYS, recommended_options
 from tritwise.text import has_tokenizer, load_tokenizer
@@ -61,7 +62,7 @@ def convert(
     check_target(path, overwrite)
     with ExitStack() as cleanup:
         checkpoint = _checkpoint(source, tokenizer, cleanup)
-        check_tensors(checkpoint)
+        record(checkpoint)  # what would not load is not written
         keys, notes = _keys(checkpoint)
         encoder = Encoder(kind, round_scales)
 

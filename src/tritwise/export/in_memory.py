@@ -14,6 +14,7 @@ import torch
 from torch import nn
 
 from tritwise.checkpoints import Checkpoint, Config, Tensor, hybrid
+from tritwise.checkpoints.checkpoint import common_rule
 from tritwise.checkpoints.hf_config import describe
 from tritwise.checkpoints.hf_model import CONFIG, gguf_name
 from tritwise.coded import HostMatrix
@@ -75,7 +76,7 @@ def _save_settings(model: Any, tokenizer: Any, folder: Path) -> None:
 
 def _tensors(model: Any, config: Config) -> tuple[dict[str, Tensor], Rule]:
     tensors: dict[str, Tensor] = {}
-    rules: dict[Rule, str] = {}
+    rules: dict[str, Rule] = {}
     sources: dict[str, torch.Tensor] = {}
 
     def renamed(module: str) -> str:
@@ -92,28 +93,21 @@ def _tensors(model: Any, config: Config) -> tuple[dict[str, Tensor], Rule]:
                 raise ModelError(
                     f"{path} has a bias or a norm of its own, which tritwise's models do not have."
                 )
-            matrix, rule = contents.matrix, contents.activations
+            matrix = contents.matrix
             tensors[name := renamed(path)] = Tensor(
                 matrix.shape, "packed", matrix.codes.nbytes, partial(_same, matrix)
             )
+            rules[name] = contents.activations
             if type(module) is nn.Linear:
                 sources[name] = module.weight
         else:
-            rule = "float"
             for part, parameter in module.named_parameters(recurse=False):
                 name = renamed(path if part == "weight" else f"{path}.{part}")
                 sources[name] = values = parameter.squeeze(1) if parameter.ndim == 3 else parameter
                 tensors[name] = Tensor(tuple(values.shape), "float", values.nbytes, partial(_read, values))
-        if hasattr(module, "in_features") and renamed(path) != HEAD:
-            rules["float" if rule == "int8" else rule] = path
-    if len(rules) > 1:
-        raise ModelError(
-            f"{rules['int8_per_token']} rounds its inputs per token and {rules['float']} does not, "
-            "but a file has one rule for all layers."
-        )
     if HEAD in sources and sources[HEAD] is sources.get(EMBEDDING):
         del tensors[HEAD]
-    return tensors, "int8_per_token" if "int8_per_token" in rules else "float"
+    return tensors, common_rule(tensors, rules, "float")
 
 
 def _same(matrix: HostMatrix) -> HostMatrix:

@@ -1,7 +1,5 @@
 """The decoder-only transformer. The families differ only in their config and in which tensors they have."""
 
-from math import prod
-
 import numpy as np
 
 from tritwise.checkpoints.checkpoint import Checkpoint
@@ -108,7 +106,12 @@ class _Decoder:
     ) -> Linear:
         """Norm `x` if this family has that norm, and multiply it by the parts joined into one matrix."""
         names = [f"{layer}{part}.weight" for part in parts]
-        dense = any(self.tensors[name].nbytes >= 2 * prod(self.tensors[name].shape) for name in names)
+        dense = [name for name in names if self.tensors[name].dense]
+        if dense and dense != names and self.rule == self.config.rule == "int8_per_token":
+            raise ModelError(
+                f"Of {', '.join(names)}, only some are quantised and round their inputs per token, "
+                "but tritwise multiplies them as one matrix."
+            )
         rule = "float" if dense and self.rule == "int8_per_token" else self.rule
         prepared = self.plan.add(Prepare(x, self.norm(layer + norm), rule, self.rotation(names)))
         return self.plan.add(Linear(prepared, self.weight(names, bool(gate), order), gate, residual))

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from tritwise.backends.recipe import WHOLE, Recipe
 from tritwise.coded import CodedMatrix
 from tritwise.errors import ArgumentError
+from tritwise.formats import layers
 from tritwise.plan import Rule
 from tritwise.quantizer import KINDS
 from tritwise.scales import all_finite, narrowest
@@ -26,6 +27,8 @@ class BitLinear(nn.Linear):
     `scale_dtype=torch.float16` the scales are ones that llama.cpp's types hold. `activations` is as in
     `tritwise.linear`.
     """
+
+    saves_rounding = False  # see `_mark_in_transformers`
 
     def __init__(
         self,
@@ -52,6 +55,21 @@ class BitLinear(nn.Linear):
         """The rounded weights, exactly as the forward pass has them now."""
         return round_master(self.weight, self.recipe)
 
+    @property
+    def rounding(self) -> Tensor:
+        """The options, as the `state_dict` of a transformers model has them."""
+        return torch.from_numpy(layers.save_rounding(*self.recipe, self.activations))
+
+    def _save_to_state_dict(self, destination: dict, prefix: str, keep_vars: bool) -> None:
+        super()._save_to_state_dict(destination, prefix, keep_vars)
+        if self.saves_rounding:
+            destination[prefix + layers.ROUNDING] = self.rounding
+
+    def _load_from_state_dict(self, state_dict: dict, prefix: str, *rest: Any) -> None:
+        """Master weights suit any options, so this layer keeps its own."""
+        others = {key: value for key, value in state_dict.items() if key != prefix + layers.ROUNDING}
+        super()._load_from_state_dict(others, prefix, *rest)
+
     def extra_repr(self) -> str:
         bits, group, half = self.recipe
         kind, scales = "binary" if bits == 1 else "ternary", "float16" if half else "float32"
@@ -59,6 +77,20 @@ class BitLinear(nn.Linear):
             f"{super().extra_repr()}, kind={kind}, group_size={group or 'tensor'}, scale_dtype={scales}, "
             f"activations={self.activations}"
         )
+
+
+def _mark_in_transformers(parent: nn.Module, name: str, child: nn.Module | None) -> None:
+    """Master weights look like any floats, so a folder from `save_pretrained` has to say how to round them.
+
+    Elsewhere the layer keeps the `state_dict` of `nn.Linear`.
+    """
+    if isinstance(child, BitLinear) and any(
+        kind.__module__.startswith("transformers") for kind in type(parent).__mro__
+    ):
+        child.saves_rounding = True
+
+
+nn.modules.module.register_module_module_registration_hook(_mark_in_transformers)
 
 
 def make_recipe(shape: tuple[int, int], kind: str, group_size: GroupSize, scale_dtype: torch.dtype) -> Recipe:

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from tritwise.backends.recipe import WHOLE, Recipe
 from tritwise.coded import CodedMatrix
 from tritwise.errors import DTypeError, FormatError, ShapeError
+from tritwise.formats import layers
 from tritwise.matrix import PackedMatrix
 from tritwise.nn import state
 from tritwise.nn.weight_view import WeightView, refuse_change
@@ -122,9 +123,9 @@ class PackedLinear(nn.Linear):
         unexpected: list,
         errors: list,
     ) -> None:
-        keys = {prefix + name: name for name in state.REQUIRED + state.OPTIONAL}
+        keys = {prefix + name: name for name in layers.REQUIRED + layers.OPTIONAL}
         own = {name: state_dict[key] for key, name in keys.items() if key in state_dict}
-        if absent := [prefix + name for name in state.REQUIRED if name not in own]:
+        if absent := [prefix + name for name in layers.REQUIRED if name not in own]:
             missing += absent
         else:
             try:

@@ -70,7 +70,7 @@ def pack_model(
 def use_bitlinear(model: Model, *, skip: Patterns = (), **options: Any) -> Model:
     """Put a `BitLinear(**options)` in place of each `nn.Linear` but the output head, and return the model.
 
-    The new layers hold the same parameters, so optimisers and `state_dict` keys stay valid.
+    The new layers hold the same parameters, so optimisers and saved weights stay valid.
     """
 
     def trainable(layer: Any, ordinary: bool) -> nn.Module | None:

@@ -116,7 +116,7 @@ def _splitting(name: str | None) -> Splitting:
 def _byte_level(
     vocabulary: dict[str, int], plain: Sequence[str], merges: Sequence[str], splitting: Splitting
 ) -> tokenizers.Tokenizer:
-    """`plain` tokens are stored as their text, but merges name them in the byte alphabet (Falcon3's "\\n")."""
+    """`plain` tokens are stored as their text, but merges name them in the byte alphabet."""
     to_bytes = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
     for text in plain:
         for spelled, _ in to_bytes.pre_tokenize_str(text):
