@@ -9,7 +9,7 @@ import tritwise
 
 ROOT = Path(tritwise.__file__).parent
 LAYERS = [  # a module may import its own layer and those before it
-    "errors coded plan step machine progress timing",
+    "errors interrupts coded plan step machine progress timing",
     "formats scales quantizer",
     "backends",
     "arrays matrix replay ops torch_ops dispatch",

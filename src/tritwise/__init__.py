@@ -3,8 +3,6 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from tritwise.backends import devices
-from tritwise.dispatch import layer_norm, linear, matmul, rms_norm
 from tritwise.errors import (
     ArgumentError,
     DeviceError,
@@ -14,12 +12,14 @@ from tritwise.errors import (
     ShapeError,
     TritwiseError,
 )
-from tritwise.machine import get_threads, set_threads
-from tritwise.matrix import PackedMatrix, quantize
-from tritwise.ops import to_device
 
 if TYPE_CHECKING:
+    from tritwise.backends import devices
+    from tritwise.dispatch import layer_norm, linear, matmul, rms_norm
     from tritwise.export import convert
+    from tritwise.machine import get_threads, set_threads
+    from tritwise.matrix import PackedMatrix, quantize
+    from tritwise.ops import to_device
     from tritwise.runtime import Model, load
 
 __version__ = "0.1.0"
@@ -47,10 +47,24 @@ __all__ = [
     "to_device",
 ]
 
+# Imported on first use: the kernels need no runtime, and a command takes charge of Ctrl-C before NumPy loads.
+_HOMES = {
+    "backends": ("devices",),
+    "dispatch": ("layer_norm", "linear", "matmul", "rms_norm"),
+    "export": ("convert",),
+    "machine": ("get_threads", "set_threads"),
+    "matrix": ("PackedMatrix", "quantize"),
+    "ops": ("to_device",),
+    "runtime": ("Model", "load"),
+}
+
 
 def __getattr__(name: str) -> Any:
-    if name in ("Model", "load"):  # those who only use the kernels need not import the runtime
-        return getattr(import_module("tritwise.runtime"), name)
-    if name == "convert":
-        return import_module("tritwise.export").convert
+    for home, names in _HOMES.items():
+        if name in names:
+            return globals().setdefault(name, getattr(import_module(f"tritwise.{home}"), name))
     raise AttributeError(f"module 'tritwise' has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__})

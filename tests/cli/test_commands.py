@@ -1,5 +1,6 @@
 import json
 import os
+import signal
 import subprocess
 import sys
 
@@ -8,7 +9,7 @@ import pytest
 import tritwise as tw
 from benchmarks.model_files import model_file
 from tritwise.backends import get_backend
-from tritwise.cli import main
+from tritwise.cli.app import run_command
 from tritwise.cli.model_bench import bench_model
 from tritwise.cli.model_check import check_model
 from tritwise.cli.output import printable
@@ -28,11 +29,10 @@ def model(file):
 
 
 @pytest.fixture
-def tritwise(monkeypatch, capsys):
+def tritwise(capsys):
     def run(*arguments):
-        monkeypatch.setattr(sys, "argv", ["tritwise", *map(str, arguments)])
         with pytest.raises(SystemExit) as exited:
-            main()
+            run_command(list(map(str, arguments)))
         return exited.value.code, *capsys.readouterr()
 
     return run
@@ -102,6 +102,30 @@ def test_errors_are_one_line(tritwise, file, tmp_path):
     ]:
         code, out, err = tritwise(*arguments)
         assert (code, out, err.count("\n")) == (1, "", 1) and err.startswith("error: ") and message in err
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="needs POSIX signals")
+@pytest.mark.parametrize("moment", ["numpy", "typer", "numba", "huggingface_hub"])
+def test_ctrl_c_ends_a_command_quietly_even_in_a_finaliser(file, moment):
+    script = f"""
+import signal, sys
+class Finaliser:
+    def __del__(self):
+        signal.raise_signal(signal.SIGINT)
+sys.addaudithook(lambda event, args: event == "import" and args[0] == {moment!r} and Finaliser())
+from tritwise.cli import main
+main()
+"""
+    done = subprocess.run([sys.executable, "-c", script, "run", file, "a", *ON_CPU], capture_output=True)
+    assert (done.returncode, done.stdout, done.stderr) == (-signal.SIGINT, b"", b"")
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="needs a POSIX shell")
+def test_closed_streams_are_empty_ones(file):
+    done = subprocess.run(
+        ["sh", "-c", '"$@" <&- >&-', "sh", *COMMAND, "run", file, *ON_CPU], capture_output=True
+    )
+    assert done.returncode == 1 and done.stderr.startswith(b"error: The prompt is empty")
 
 
 def test_escape_sequences_do_not_reach_the_terminal():

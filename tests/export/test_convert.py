@@ -1,5 +1,4 @@
 import copy
-import sys
 from dataclasses import replace
 
 import gguf
@@ -14,7 +13,7 @@ from tests.support.models import YARN, as_bitnet, logits, random_model, worst_er
 from tests.support.opening import assert_holds, read_all
 from tests.text.vocabularies import byte_metadata
 from tritwise.checkpoints.gguf_header import read_header
-from tritwise.cli import main
+from tritwise.cli.app import run_command
 from tritwise.export.matrices import TYPES
 from tritwise.export.writer import write_gguf as write_keys
 from tritwise.models.rope import rope
@@ -239,14 +238,13 @@ def test_nothing_is_overwritten_or_left_behind(out):
             tw.convert(model, path, overwrite=True)
 
 
-def test_the_command(tmp_path, out, monkeypatch, capsys):
+def test_the_command(tmp_path, out, capsys):
     keys = byte_metadata(merges=None) | {"general.license": "mit"}
     source = write_gguf(with_float32_scales("llama"), tmp_path / "in.gguf", "IQ2_BN", "F16", keys=keys)
 
     def run(*options):
-        monkeypatch.setattr(sys, "argv", ["tritwise", "convert", str(source), str(out), *options])
         with pytest.raises(SystemExit) as exited:
-            main()
+            run_command(["convert", str(source), str(out), *options])
         return exited.value.code, "".join(capsys.readouterr())
 
     code, text = run("--type", "q2_0")

@@ -1,56 +1,23 @@
-"""The `tritwise` command. A command imports what it needs when it runs, so that `--help` is quick."""
+"""The `tritwise` command."""
 
 import gc
 import io
+import os
+import signal
 import sys
-from typing import Annotated
-
-import typer
-
-from tritwise import __version__
-from tritwise.cli.bench import bench
-from tritwise.cli.chat import chat
-from tritwise.cli.check import check
-from tritwise.cli.convert import convert
-from tritwise.cli.inspect import inspect
-from tritwise.cli.output import print_error
-from tritwise.cli.perplexity import perplexity
-from tritwise.cli.run import run
-from tritwise.cli.serve import serve
-from tritwise.errors import TritwiseError
-from tritwise.progress import show_compilation
-
-app = typer.Typer(
-    add_completion=False,
-    no_args_is_help=True,
-    pretty_exceptions_enable=False,
-    rich_markup_mode=None,
-    context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110},
-)
-for command in (run, chat, serve, inspect, perplexity, convert, bench, check):
-    app.command()(command)
-
-
-def _print_version(asked: bool) -> None:
-    if asked:
-        print(f"tritwise {__version__}")
-        raise typer.Exit
-
-
-@app.callback()
-def _options(
-    _: Annotated[bool, typer.Option("--version", callback=_print_version, help="Show the version.")] = False,
-) -> None:
-    """Ternary, 1-bit and bf16 kernels, and a runtime for BitNet and Bonsai models."""
 
 
 def main() -> None:
+    """Sets up the process first, since a Ctrl-C may come while the commands are imported."""
+    if signal.getsignal(signal.SIGINT) is signal.default_int_handler:  # a background job ignores it
+        signal.signal(signal.SIGINT, signal.SIG_DFL)  # see `interruptible`
+    for name, mode in ("stdin", "r"), ("stdout", "w"), ("stderr", "w"):
+        if getattr(sys, name) is None:  # closed by whoever started us
+            setattr(sys, name, open(os.devnull, mode, encoding="utf-8"))  # noqa: SIM115
     if isinstance(sys.stdout, io.TextIOWrapper):  # a terminal shows what it can, and a file gets all of it
         sys.stdout.reconfigure(encoding=None if sys.stdout.isatty() else "utf-8", errors="replace")
     gc.set_threshold(100_000)  # loading makes many objects and no garbage: collecting costs it 0.2 s
-    show_compilation()
-    try:
-        app(prog_name="tritwise", windows_expand_args=False)  # or * and $HOME in a prompt would be expanded
-    except (TritwiseError, OSError, MemoryError) as error:
-        print_error(error)
-        sys.exit(1)
+
+    from tritwise.cli.app import run_command
+
+    run_command(sys.argv[1:])

@@ -11,6 +11,8 @@ from typing import TYPE_CHECKING, Any
 from tritwise.cli import options as opt
 from tritwise.cli.output import print_aside, print_error, print_reply
 from tritwise.errors import ArgumentError, DeviceError
+from tritwise.interrupts import interruptible
+from tritwise.machine import set_threads
 
 if TYPE_CHECKING:
     from tritwise.runtime.stream import Stream
@@ -41,19 +43,25 @@ def chat(
     Sampling defaults are the model's own.
     """
     options = opt.reply_options(locals())
-    loaded = opt.open_model(model, device, threads, activations)
+    set_threads(threads)
+    loaded = opt.open_model(model, device, activations)
     loaded.template  # noqa: B018 (a base model is refused before anything has been typed)
     scheduler = loaded.engine.scheduler
     scheduler.max_rows = scheduler.shared_rows  # Ctrl-C takes effect between steps, so keep them short
     respond = partial(loaded.stream_chat, max_tokens=max_tokens, thinking=think, **options)
     opening: Messages = [] if system is None else [{"role": "system", "content": system}]
-    turns: Messages = []
     if sys.stdin.isatty():
         with suppress(ImportError):  # gives `input` line editing; Windows has its own
             import_module("readline")
         print_aside(f"{model} on {loaded.device}. {HELP}")
     if isinstance(sys.stdin, io.TextIOWrapper):  # the tokenizer then refuses a line that is not text
         sys.stdin.reconfigure(encoding=None if sys.stdin.isatty() else "utf-8-sig", errors="surrogateescape")
+    with interruptible():
+        _converse(respond, opening, stats)
+
+
+def _converse(respond: Callable[[Messages], "Stream"], opening: Messages, stats: bool) -> None:
+    turns: Messages = []
     while True:
         try:
             text = _read_message()

@@ -7,6 +7,7 @@ from typer import Argument, Option
 
 from tritwise.cli import options as opt
 from tritwise.cli.output import print_aside, printable
+from tritwise.interrupts import interruptible
 
 TYPE_HELP = (
     "Of the ternary or 1-bit matrices: q1_0, q2_0, tq1_0 or tq2_0 for llama.cpp; pq2_0, ptq1_0, i2_s or "
@@ -38,9 +39,10 @@ def convert(
         bar.update(task, completed=done, total=total)
 
     try:
-        result = export.convert(
-            source, output, kind, round_scales=round_scales, overwrite=overwrite, progress=show
-        )
+        with interruptible():
+            result = export.convert(
+                source, output, kind, round_scales=round_scales, overwrite=overwrite, progress=show
+            )
     finally:
         if bar.live.is_started:
             bar.stop()

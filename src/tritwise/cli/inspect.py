@@ -21,9 +21,7 @@ def inspect(
     as_json: opt.AsJson = False,
 ) -> None:
     """Describe a model without loading its weights."""
-    from tritwise.checkpoints import open_checkpoint
-
-    checkpoint = open_checkpoint(model)
+    checkpoint = opt.open_files(model)
     facts = _facts(checkpoint)
     if tensors:
         facts["tensors"] = {

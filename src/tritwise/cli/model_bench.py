@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from tritwise.backends import get_backend
-from tritwise.checkpoints import open_checkpoint
+from tritwise.cli.options import open_files
 from tritwise.errors import ArgumentError
 from tritwise.machine import get_threads
 from tritwise.runtime import Model
@@ -39,7 +39,7 @@ def bench_model(
     if min(prompt, tokens, depth, repeats - 1) < 0 or max(prompt, tokens, depth) > MAX_TOKENS:
         raise ArgumentError(f"Token counts must be from 0 to {MAX_TOKENS}, and repeats at least 1.")
     get_backend(device)  # a wrong device should not cost a download
-    checkpoint = open_checkpoint(model)
+    checkpoint = open_files(model)
     context = max(checkpoint.config.context, depth + max(prompt, tokens) + 1)  # llama-bench allows it too
     loaded = Model(replace(checkpoint, config=replace(checkpoint.config, context=context)), device)
     backend = get_backend(loaded.device)

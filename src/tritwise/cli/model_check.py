@@ -5,8 +5,9 @@ from collections.abc import Iterator
 import numpy as np
 
 from tritwise.backends import get_backend
+from tritwise.cli.options import open_model
 from tritwise.cli.output import print_aside
-from tritwise.runtime import Model, load
+from tritwise.runtime import Model
 from tritwise.runtime.options import Options
 from tritwise.runtime.request import Request
 from tritwise.runtime.scoring import divergence
@@ -24,7 +25,7 @@ TEXT = (
 
 
 def check_model(model: str, device: str = "auto") -> bool:
-    loaded = load(model, device)
+    loaded = open_model(model, device)
     print(f"{loaded.checkpoint.name} on {get_backend(loaded.device).describe()}")
     passed = True
     for name, value, limit in _checks(loaded):

@@ -7,9 +7,10 @@ from typing import TYPE_CHECKING, Annotated, Any
 from typer import Argument, Option
 
 from tritwise.errors import ArgumentError
-from tritwise.machine import set_threads
+from tritwise.interrupts import interruptible
 
 if TYPE_CHECKING:
+    from tritwise.checkpoints import Checkpoint
     from tritwise.runtime import Model
 
 SOURCE_HELP = "A GGUF file, a folder, a hub repository, or a short name such as bonsai-1.7b."
@@ -39,13 +40,19 @@ Stop = Annotated[
 Stats = Annotated[bool, Option("--stats", help="Report token counts and speeds after a reply.")]
 
 
-def open_model(
-    source: str, device: str, threads: int | None, activations: Any = None, context: int | None = None
-) -> "Model":
-    from tritwise.runtime import load
+def open_files(source: str) -> "Checkpoint":
+    from tritwise.checkpoints import open_checkpoint
 
-    set_threads(threads)
-    return load(source, device, activations=activations, context=context)
+    with interruptible():  # a download removes what it cannot resume
+        return open_checkpoint(source)
+
+
+def open_model(source: str, device: str, activations: Any = None, context: int | None = None) -> "Model":
+    from tritwise.backends import get_backend
+    from tritwise.runtime import Model
+
+    get_backend(device)  # a wrong device should not cost a download
+    return Model(open_files(source), device, activations=activations, context=context)
 
 
 def reply_options(arguments: dict[str, Any]) -> dict[str, Any]:

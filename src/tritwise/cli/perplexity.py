@@ -7,6 +7,7 @@ from typing import Annotated
 from typer import Argument, Option
 
 from tritwise.cli import options as opt
+from tritwise.machine import set_threads
 
 
 def perplexity(
@@ -22,7 +23,8 @@ def perplexity(
 ) -> None:
     """Measure how well a model predicts a text."""
     text = opt.read_text(None if str(file) == "-" else file)
-    loaded = opt.open_model(model, device, threads, activations)
+    set_threads(threads)
+    loaded = opt.open_model(model, device, activations)
     tokens, window = loaded.tokenize(text), min(window, loaded.config.context)
     value = loaded.perplexity(tokens, window)
     if as_json:

@@ -8,6 +8,7 @@ from typer import Argument, Option
 from tritwise.cli import options as opt
 from tritwise.cli.output import print_reply
 from tritwise.errors import ArgumentError
+from tritwise.machine import set_threads
 
 
 def run(
@@ -40,7 +41,8 @@ def run(
         prompt = opt.read_text(None).removesuffix("\n")
     if max_tokens is not None:
         options["max_tokens"] = max_tokens
-    loaded = opt.open_model(model, device, threads, activations)
+    set_threads(threads)
+    loaded = opt.open_model(model, device, activations)
     if raw or not loaded.tokenizer.template:
         if system is not None or think is not None:
             raise ArgumentError("--system and --think need a chat template, and raw text is run without one.")

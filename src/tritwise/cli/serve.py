@@ -11,6 +11,7 @@ from typer import Option
 
 from tritwise.cli import options as opt
 from tritwise.errors import TritwiseError
+from tritwise.machine import set_threads
 from tritwise.server.settings import API_KEY_VARIABLE, Settings
 
 
@@ -46,7 +47,8 @@ def serve(
     template = opt.read_text(chat_template) if chat_template else None
     allow_connections(settings)
     with bind(host, port, settings) as listener:
-        loaded = opt.open_model(model, device, threads, activations, context)
+        set_threads(threads)
+        loaded = opt.open_model(model, device, activations, context)
         if template:
             loaded.tokenizer.template, loaded.tokenizer.templates = template, {"default": template}
             loaded.template.render([{"role": "user", "content": "Hi"}])  # a broken one is refused now

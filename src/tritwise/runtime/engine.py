@@ -13,9 +13,9 @@ from typing import NamedTuple
 import numpy as np
 
 from tritwise.backends.base import Program
+from tritwise.interrupts import HeldInterrupt
 from tritwise.plan import Plan
 from tritwise.runtime.cache import Lease, PageCache
-from tritwise.runtime.interrupts import HeldInterrupt
 from tritwise.runtime.request import Request, Token
 from tritwise.runtime.scheduler import Scheduler
 from tritwise.runtime.snapshots import SnapshotCache

@@ -48,8 +48,9 @@ def compile_template(source: str) -> Template:
     }
     sandbox.filters |= {"counted": _counted, "charged": _charged, "copied": _copied, "timed": _timed}
     sandbox.filters["map"] = _mapping(sandbox.filters["map"])
-    sandbox.tests = {name: _free(each) for name, each in sandbox.tests.items()}
-    sandbox.tests |= {name: _on_numbers(sandbox.tests[name]) for name in ("divisibleby", "even", "odd")}
+    tests: dict[str, Any] = sandbox.tests
+    tests |= {name: _free(each) for name, each in tests.items()}
+    tests |= {name: _on_numbers(tests[name]) for name in ("divisibleby", "even", "odd")}
     sandbox.globals = {name: each for name, each in sandbox.globals.items() if name not in _WITHHELD}
     sandbox.globals |= {
         "raise_exception": _refuse,

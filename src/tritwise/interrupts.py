@@ -1,9 +1,28 @@
-"""Keeps Ctrl-C from landing in the middle of a step."""
+"""Where Ctrl-C lands."""
 
 import signal
 import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
 from types import FrameType
 from typing import Any
+
+
+@contextmanager
+def interruptible() -> Iterator[None]:
+    """Ctrl-C raises KeyboardInterrupt in this block, which has something to clean up or to go back to.
+
+    Elsewhere it ends a command at once. An exception would wait for a kernel to return, and be lost if it
+    came up in a callback of the compiler.
+    """
+    ends_process = signal.getsignal(signal.SIGINT) is signal.SIG_DFL
+    if ends_process:
+        signal.signal(signal.SIGINT, signal.default_int_handler)
+    try:
+        yield
+    finally:
+        if ends_process:
+            signal.signal(signal.SIGINT, signal.SIG_DFL)
 
 
 class HeldInterrupt:
