@@ -5,6 +5,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
+from tests.runtime.published import llama_cpp_file
 from tests.runtime.test_engine import continuation, make_engine, run, start, text
 from tests.text.vocabularies import byte_metadata
 from tritwise import backends
@@ -12,6 +13,7 @@ from tritwise.backends import get_backend
 from tritwise.errors import DeviceError
 from tritwise.models.synthetic import SHAPES
 from tritwise.runtime import Model
+from tritwise.runtime.snapshots import MIN_SNAPSHOTS
 from tritwise.runtime.stream import read_all
 from tritwise.step import PAGE_TOKENS
 
@@ -101,6 +103,19 @@ def test_a_chat_on_each_device(device):
     for chat, reply in zip(chats, resumed, strict=True):
         logits = model.logits(model.tokenize(model.template.render(chat)) + reply.tokens[:-1])
         assert np.argmax(logits[-6:], axis=1).tolist() == reply.tokens
+
+
+def test_the_turn_after_many_calls_of_tools_resumes_before_them():
+    template = llama_cpp_file("templates/Qwen3.5-4B.jinja").read_text("utf-8")
+    model = Model(replace(SHAPES["tiny-hybrid"](), metadata=byte_metadata(template)), "cpu")
+    model.engine.cache.max_snapshots = MIN_SNAPSHOTS
+    messages = [{"role": "user", "content": "Tell me about the tides. " * 12}]
+    call = {"type": "function", "function": {"name": "look", "arguments": {}}}
+    for _ in range(5):
+        model.chat(messages, 70, ignore_eos=True)
+        messages += [{"role": "assistant", "reasoning_content": "Hm. " * 20, "tool_calls": [call]}]
+        messages += [{"role": "tool", "content": "High at noon. " * 6}]
+    assert model.chat([*messages, {"role": "user", "content": "Why?"}], 1).cached_tokens == 256
 
 
 def test_a_device_that_lacks_an_op_is_refused_by_name_and_passed_over(monkeypatch):

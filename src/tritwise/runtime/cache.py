@@ -6,12 +6,20 @@ shares the full pages on its path. A page that nobody uses stays in the tree unt
 
 from collections.abc import Collection
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from tritwise.backends.base import Program
 from tritwise.errors import DeviceError
 from tritwise.step import EMPTY, PAGE_TOKENS
 
 IDLE_BYTES = 128 << 20  # the cache does not grow while it holds this much that nobody uses
+
+
+class Turns(NamedTuple):
+    """The token ids that give a conversation its shape."""
+
+    ends: Collection[int]
+    reasoning: int | None  # opens it
 
 
 @dataclass(eq=False)
@@ -59,8 +67,8 @@ class PageCache:
     def begin_step(self) -> None:
         """The segments of another step follow."""
 
-    def lease(self, prefix: list[int], turn_ends: Collection[int] = ()) -> Lease:
-        """Start a sequence with as much of `prefix` as is cached. `turn_ends` are token ids."""
+    def lease(self, prefix: list[int], turns: Turns) -> Lease:
+        """Start a sequence with as much of `prefix` as is cached."""
         lease, parent = Lease(), self._root
         while True:
             wanted = prefix[lease.length : lease.length + PAGE_TOKENS]

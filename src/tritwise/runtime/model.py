@@ -33,7 +33,7 @@ Messages = Sequence[Mapping[str, Any]]
 Tools = Sequence[Mapping[str, Any]] | None
 
 CONTINUATION_TOKENS = 256  # raw text need never end by itself
-MAX_CHARACTERS_PER_TOKEN = 32  # a prompt of over a million characters, and this dense, is refused unread
+MAX_CHARACTERS_PER_TOKEN = 32
 
 
 class ContextError(ArgumentError):
@@ -76,10 +76,11 @@ class Model:
             raise ArgumentError(
                 f"Unknown activations {activations!r}. Choose from {', '.join(get_args(Rule))}."
             )
+        self.checkpoint = checkpoint
         if context is not None:
             _check_count("context", context, 2, checkpoint.config.context)
             checkpoint = replace(checkpoint, config=replace(checkpoint.config, context=int(context)))
-        self.checkpoint, self.config = checkpoint, checkpoint.config
+        self.config = checkpoint.config
         self.defaults: Options = recommended_options(checkpoint)
         plan = record(checkpoint, activations)
         backend = backend_for(plan, device)
@@ -103,6 +104,11 @@ class Model:
                 "Use generate, or `tritwise run`, to continue text."
             )
         return ChatTemplate(self.tokenizer)
+
+    @property
+    def max_characters(self) -> int:
+        """A longer prompt is refused unread."""
+        return max(1 << 20, MAX_CHARACTERS_PER_TOKEN * self.config.context)
 
     def tokenize(self, text: str) -> list[int]:
         """The tokens that `generate` reads for `text`: special tokens count, and BOS is there once."""
@@ -189,17 +195,15 @@ class Model:
             room = min(room, int(max_tokens))
         tokenizer = self.tokenizer if options.stop or has_tokenizer(self.checkpoint) else None
         ends = tokenizer.stops if tokenizer else ()
-        request = Request(prompt, room, options, self.config.vocabulary, ends, **wants)
+        think = tokenizer.inner.token_to_id("<think>") if tokenizer else None
+        request = Request(prompt, room, options, self.config.vocabulary, ends, reasoning_token=think, **wants)
         return Stream(self.engine, request, ReplyReader(tokenizer, options.stop, form))
 
     def prompt_ids(self, prompt: Prompt, spare: int = 1) -> list[int]:
         """The tokens of a prompt, which must leave `spare` positions of the context free."""
         context = self.config.context
-        if isinstance(prompt, str) and len(prompt) > max(1 << 20, MAX_CHARACTERS_PER_TOKEN * context):
-            raise ContextError(
-                f"The prompt has {len(prompt)} characters, but the context holds {context} tokens. "
-                "Shorten it."
-            )
+        if isinstance(prompt, str):
+            self.check_length(prompt)
         ids = self._ids(self.tokenize(prompt) if isinstance(prompt, str) else prompt)
         if not ids:
             raise ArgumentError("The prompt is empty, but the model needs at least one token to start from.")
@@ -209,6 +213,13 @@ class Model:
                 f"{', reply included' if spare else ''}. Shorten it."
             )
         return ids
+
+    def check_length(self, text: str) -> None:
+        if len(text) > self.max_characters:
+            raise ContextError(
+                f"The prompt has over {self.max_characters} characters, but the context holds "
+                f"{self.config.context} tokens. Shorten it."
+            )
 
     def _ids(self, tokens: Any) -> list[int]:
         ids = tokens.tolist() if hasattr(tokens, "tolist") else tokens

@@ -9,7 +9,7 @@ from typing import Literal, NamedTuple, Protocol
 import numpy as np
 
 from tritwise.errors import ModelError, TritwiseError
-from tritwise.runtime.cache import Lease
+from tritwise.runtime.cache import Lease, Turns
 from tritwise.runtime.options import Options
 from tritwise.step import Sampling
 
@@ -45,6 +45,7 @@ class Request:
         vocabulary: int,
         stop_tokens: Collection[int] = (),
         *,
+        reasoning_token: int | None = None,
         logits: bool = False,
         logprobs: bool = False,
         constraint: Constraint | None = None,
@@ -52,7 +53,7 @@ class Request:
         self.tokens = list(prompt)  # grows by each token that is drawn
         self.prompt_tokens = len(prompt)
         self.cached_tokens = 0  # of the prompt, found in the cache
-        self.turn_ends = stop_tokens
+        self.turns = Turns(stop_tokens, reasoning_token)
         self.limit = len(prompt) + max_tokens
         self.wants_logits, self.wants_logprobs = logits, logprobs
         self.constraint = constraint

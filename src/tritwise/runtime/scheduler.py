@@ -83,7 +83,7 @@ class Scheduler:
         if request is None:
             return False
         prefix = request.tokens[:-1]  # the last token must run, for its logits
-        request.lease = self.cache.lease(prefix, request.turn_ends)
+        request.lease = self.cache.lease(prefix, request.turns)
         request.slot = self._free_slots.pop()
         if len(request.tokens) == request.prompt_tokens:
             request.cached_tokens = request.lease.length

@@ -3,6 +3,7 @@
 A page in the tree may have a snapshot: the state after its last token. A sequence can resume only there.
 Taking one costs no copy, since the sequence just goes on in another state. They are taken
 - at the page boundaries before the ends of a prompt's last two turns, for the next turn and for an edit;
+- before the first turn that still has its reasoning, which the template drops when the user speaks again;
 - where a prompt branches from an earlier one, for the next that shares as much;
 - at the latest page boundary, and at the very end, for a sequence that is continued.
 """
@@ -13,7 +14,7 @@ from itertools import islice
 
 from tritwise.backends.base import Program
 from tritwise.errors import DeviceError
-from tritwise.runtime.cache import Lease, Page, PageCache
+from tritwise.runtime.cache import Lease, Page, PageCache, Turns
 from tritwise.step import MAX_ROWS, PAGE_TOKENS
 
 SNAPSHOT_BYTES = 256 << 20
@@ -30,16 +31,15 @@ class SnapshotCache(PageCache):
         super().clear()
         self._free_states = list(range(self.states))
         self._snapshots: dict[Page, int] = {}  # least recently used first
-        self._being_read: set[int] = (
-            set()
-        )  # by the step that is being put together, which must not write them
+        self._being_read: set[int] = set()  # by the step being put together, which must not write them
 
     def begin_step(self) -> None:
         self._being_read.clear()
 
-    def lease(self, prefix: list[int], turn_ends: Collection[int] = ()) -> Lease:
+    def lease(self, prefix: list[int], turns: Turns) -> Lease:
         lease, (last, branch) = Lease(), self._search(prefix)
-        lease.marks = _marks(prefix, turn_ends) | {branch}
+        settled = _before_reasoning(prefix, turns)
+        lease.marks = _marks(prefix, turns.ends) | {branch, settled}
         if last is None:
             return lease
         path = [last]
@@ -53,6 +53,9 @@ class SnapshotCache(PageCache):
         else:  # the page is about to be written, so it and its state become this sequence's own
             self._unlink(last)
             lease.owns_state = True
+        for page in lease.pages[settled // PAGE_TOKENS - 1 : settled // PAGE_TOKENS]:
+            if page in self._snapshots:  # counts as used, or a few calls of tools would push it out
+                self._snapshots[page] = self._snapshots.pop(page)
         return lease
 
     def advance(self, lease: Lease, tokens: list[int], length: int) -> tuple[int, int]:
@@ -128,6 +131,17 @@ class SnapshotCache(PageCache):
             raise
         self.states += 1
         return self.states - 1
+
+
+def _before_reasoning(prefix: list[int], turns: Turns) -> int:
+    """The last page boundary before the first turn that has reasoning, or 0."""
+    end = 0
+    for length, token in enumerate(prefix, 1):
+        if token in turns.ends:
+            end = length
+        elif token == turns.reasoning and end:
+            return end - end % PAGE_TOKENS
+    return 0
 
 
 def _marks(prefix: list[int], turn_ends: Collection[int]) -> set[int]:

@@ -35,6 +35,8 @@ class ChatTemplate:
         if tools and "tools" not in source:
             raise ArgumentError("This model's chat template has no place for tools. Leave them out.")
         if thinking is not None:
+            if thinking not in (False, True):
+                raise ArgumentError(f"thinking is {thinking!r:.60}, but must be True, False or None.")
             variables["enable_thinking"] = bool(thinking)
         try:
             return sandbox.render(_compile(source), variables)
