@@ -60,6 +60,14 @@ def test_run_reads_a_piped_prompt(file, model):
     assert done.stdout.decode().splitlines() == (model.generate("é\nb", 5, temperature=0) + "\n").splitlines()
 
 
+def test_run_does_not_wait_for_the_end_of_too_long_a_pipe(file, model):
+    command = [*COMMAND, "run", file, *ON_CPU]
+    with subprocess.Popen(command, stdin=subprocess.PIPE, stderr=subprocess.PIPE) as process:
+        process.stdin.write(b"a" * (model.max_characters + 1))
+        process.stdin.flush()
+        assert b"but the context holds 2048" in process.stderr.read() and process.wait() == 1
+
+
 def test_piped_output_is_utf8_whatever_the_code_page(file, model):
     command = [*COMMAND, "run", file, "a", "-n", "40", "--seed", "1", *ON_CPU]
     done = subprocess.run(command, capture_output=True, env=os.environ | {"PYTHONIOENCODING": "cp1252"})

@@ -212,6 +212,16 @@ def test_models_that_a_file_cannot_hold_are_refused(out):
             tw.convert(source, out)
 
 
+def test_a_loaded_model_is_converted_as_it_was_opened(tmp_path, out):
+    model = random_model("llama", "ternary")
+    for source in write_safetensors(model, tmp_path), write_gguf(model, tmp_path / "in.gguf"):
+        tw.convert(loaded := tw.load(source, "reference", context=64), out, overwrite=True)
+        assert_same_model(source, out)
+    write_gguf(random_model("llama", "ternary"), source, "TQ2_0")
+    with pytest.raises(tw.ModelError, match="has changed"):
+        tw.convert(loaded, out, overwrite=True)
+
+
 def test_a_splitting_that_we_refuse_is_not_passed_on_as_ours(tmp_path, out):
     keys = byte_metadata(pre="falcon_e", merges=None)
     with pytest.raises(tw.ModelError, match="falcon_e"):

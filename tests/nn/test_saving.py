@@ -81,3 +81,11 @@ def test_a_damaged_layer_is_refused(tmp_path, name, value, words):
     tensors = {key: each.clone() for key, each in load_file(tmp_path / "model.safetensors").items()}
     save_file(tensors | {f"{UP}.{name}": value}, tmp_path / "model.safetensors")
     assert_refused(tmp_path, words)
+
+
+def test_an_adapter_in_the_folder_is_not_passed_over(tmp_path):
+    peft = pytest.importorskip("peft")
+    model = random_model("llama")
+    model.save_pretrained(tmp_path)
+    peft.get_peft_model(model, peft.LoraConfig()).save_pretrained(tmp_path)
+    assert_refused(tmp_path, "adapter")

@@ -34,6 +34,10 @@ def choose(names: Iterable[str], wanted: str | None = None, local: bool = False)
     ggufs = [name for name in ggufs if not ACCESSORY.search(name.lower())] or ggufs
     weights = _safetensors(names)
     if weights and (local or not any(_label(name) in LOW_BIT for name in ggufs)):
+        if any(name.startswith("adapter_model.") for name in names):
+            raise Problem(
+                "it has an adapter, which tritwise does not apply. Merge it, and save the result apart"
+            )
         return [weights]
     if not ggufs:
         pickled = any(name.endswith((".bin", ".pt", ".pth")) for name in names)

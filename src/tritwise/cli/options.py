@@ -64,10 +64,10 @@ def reply_options(arguments: dict[str, Any]) -> dict[str, Any]:
     return options
 
 
-def read_text(path: Path | None) -> str:
+def read_text(path: Path | None, most: int = -1) -> str:
     """A UTF-8 file, or else standard input, without its byte order mark and with plain line ends."""
     try:
         with open(path or sys.stdin.fileno(), encoding="utf-8-sig", closefd=path is not None) as file:
-            return file.read()
+            return file.read(most)
     except UnicodeDecodeError:
         raise ArgumentError(f"{path or 'The input'} is not UTF-8 text. Save it as UTF-8.") from None

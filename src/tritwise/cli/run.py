@@ -35,14 +35,16 @@ def run(
     A model without a chat template continues the text. Sampling defaults are the model's own.
     """
     options = opt.reply_options(locals())
-    if prompt is None:
-        if sys.stdin.isatty():
-            raise ArgumentError("Give a prompt, or pipe one in. For a conversation, use `tritwise chat`.")
-        prompt = opt.read_text(None).removesuffix("\n")
+    if prompt is None and sys.stdin.isatty():
+        raise ArgumentError("Give a prompt, or pipe one in. For a conversation, use `tritwise chat`.")
     if max_tokens is not None:
         options["max_tokens"] = max_tokens
     set_threads(threads)
     loaded = opt.open_model(model, device, activations)
+    if prompt is None:  # a pipe need never end
+        text = opt.read_text(None, loaded.max_characters + 1)
+        loaded.check_length(text)
+        prompt = text.removesuffix("\n")
     if raw or not loaded.tokenizer.template:
         if system is not None or think is not None:
             raise ArgumentError("--system and --think need a chat template, and raw text is run without one.")

@@ -15,7 +15,7 @@ from tritwise.checkpoints.gguf_config import RULE_KEY
 from tritwise.checkpoints.gguf_tensors import read_headers, stored_tensors
 from tritwise.checkpoints.problems import blaming
 from tritwise.checkpoints.stored import Stored, plain
-from tritwise.errors import ArgumentError, FormatError
+from tritwise.errors import ArgumentError, DTypeError, FormatError
 from tritwise.export import architecture, vocabulary
 from tritwise.export.matrices import FLOAT_TYPES, FORK_TYPES, TYPES, Encoder
 from tritwise.export.writer import Encoded, check_target, write_gguf
@@ -58,6 +58,8 @@ def convert(
     kind = type.lower() if isinstance(type, str) else type
     if kind is not None and kind not in TYPES:
         raise ArgumentError(f"The type is {type!r}, but must be one of {', '.join(TYPES)}.")
+    if not isinstance(output, str | os.PathLike):
+        raise DTypeError(f"output is {output!r:.60}, but must be the path of the file to write.")
     path = Path(output).expanduser()
     check_target(path, overwrite)
     with ExitStack() as cleanup:
@@ -93,9 +95,7 @@ def _checkpoint(source: Any, tokenizer: Any, cleanup: ExitStack) -> Checkpoint:
         return cleanup.enter_context(as_checkpoint(source, tokenizer))
     if tokenizer is not None:
         raise ArgumentError("tokenizer= is for a transformers model in memory. Files bring their own.")
-    if isinstance(source, Model):
-        return open_checkpoint(source.checkpoint.path) if _is_gguf(source.checkpoint) else source.checkpoint
-    return open_checkpoint(source)
+    return source.checkpoint if isinstance(source, Model) else open_checkpoint(source)
 
 
 def _is_gguf(checkpoint: Checkpoint) -> bool:
@@ -135,6 +135,7 @@ def _encoded(checkpoint: Checkpoint, encoder: Encoder, progress: Callable | None
     """A GGUF's tensors are taken as they lie in it, so that types which we only read can be copied."""
     stored: dict[str, Stored] = {}
     if _is_gguf(checkpoint):
+        checkpoint.tensors["output_norm.weight"].read()  # refuses a file that has changed since it was opened
         with blaming(checkpoint.path):
             stored = stored_tensors(read_headers(checkpoint.path))
             if HEAD not in checkpoint.tensors:

@@ -32,9 +32,10 @@ def as_checkpoint(model: Any, tokenizer: Any) -> Iterator[Checkpoint]:
         model, "_orig_mod"
     ):
         model = model._orig_mod if hasattr(model, "_orig_mod") else model.module
-    if hasattr(model, "peft_config") and any("lora_" in name for name, _ in model.named_modules()):
+    if any(type(module).__module__.startswith("peft.") for module in model.modules()):
         raise ModelError(
-            "The model has adapters, which a ternary matrix cannot hold. Merge or unload them first."
+            "The model has adapters, which GGUF's matrices cannot hold. Unload them, or merge them if the "
+            "layers are floats: merged into ternary layers they give other logits."
         )
     if not hasattr(getattr(model, "config", None), "save_pretrained"):
         raise DTypeError(f"The model is a {type(model).__name__}, but must be a transformers language model.")

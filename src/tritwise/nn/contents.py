@@ -29,18 +29,25 @@ class Contents(NamedTuple):
 
 def low_bit_contents(layer: nn.Module) -> Contents | None:
     """None unless the layer multiplies by ternary or 1-bit weights. Only what it would round is rounded."""
-    bitnet: Any = sys.modules.get(
-        "transformers.integrations.bitnet"
-    )  # whoever has its layers has imported it
     if isinstance(layer, PackedLinear):
         return Contents(layer.matrix.coded(), layer.activations, layer.bias, layer.norm)
     if isinstance(layer, BitLinear):
         return Contents(layer.coded(), layer.activations, layer.bias)
-    if bitnet and isinstance(layer, bitnet.BitLinear | bitnet.AutoBitLinear):
+    if _is_from_transformers(layer):
         return _transformers_contents(layer)
     if type(layer) is nn.Linear and (matrix := _exactly(layer.weight)) and matrix.scales.any():
         return Contents(matrix, "float", layer.bias)  # all zeros is how adapters start, not a ternary matrix
     return None
+
+
+def is_their_bitlinear(layer: Any) -> bool:
+    """Whether it is transformers' training layer, and computes what our `BitLinear` does by default."""
+    return _is_from_transformers(layer) and getattr(layer, "online_quant", False) and layer.rms_norm is None
+
+
+def _is_from_transformers(layer: nn.Module) -> bool:
+    bitnet: Any = sys.modules.get("transformers.integrations.bitnet")  # whoever has its layers has loaded it
+    return bitnet is not None and isinstance(layer, bitnet.BitLinear | bitnet.AutoBitLinear)
 
 
 def host_values(tensor: Tensor) -> np.ndarray:

@@ -1,5 +1,6 @@
 """Replace the linear layers of a model. Either every chosen layer is replaced, or none is."""
 
+import re
 from collections import defaultdict
 from collections.abc import Callable, Iterable
 from fnmatch import fnmatchcase
@@ -11,7 +12,7 @@ from torch import nn
 from tritwise.errors import ArgumentError, DTypeError
 from tritwise.matrix import PackedMatrix
 from tritwise.nn.bit_linear import BitLinear, GroupSize
-from tritwise.nn.contents import Contents, host_values, low_bit_contents
+from tritwise.nn.contents import Contents, host_values, is_their_bitlinear, low_bit_contents
 from tritwise.nn.head import Head
 from tritwise.nn.packed_linear import PackedLinear
 from tritwise.plan import Rule
@@ -22,6 +23,7 @@ Patterns = str | Iterable[str]
 
 # Their fused paths read their children's weights, and never call the children.
 BYPASSING = (nn.MultiheadAttention, nn.TransformerEncoderLayer)
+HOOKS = re.compile(r"_(forward|backward)_(pre_)?hooks.*|_is_full_backward_hook")  # where a module keeps them
 
 
 def pack_model(
@@ -70,17 +72,24 @@ def pack_model(
 def use_bitlinear(model: Model, *, skip: Patterns = (), **options: Any) -> Model:
     """Put a `BitLinear(**options)` in place of each `nn.Linear` but the output head, and return the model.
 
-    The new layers hold the same parameters, so optimisers and saved weights stay valid.
+    The new layers hold the same parameters, so optimisers and saved weights stay valid. transformers' own
+    training layers are replaced too, and given any options, so is a `BitLinear`.
     """
 
     def trainable(layer: Any, ordinary: bool) -> nn.Module | None:
-        if not ordinary:
+        if not (ordinary or (options and type(layer) is BitLinear) or is_their_bitlinear(layer)):
             return None
         new = BitLinear(layer.in_features, layer.out_features, device="meta", **options)
         new.weight, new.bias = layer.weight, layer.bias
         return new
 
-    return _swap(model, trainable, skip)
+    model = _swap(model, trainable, skip)
+    if not any(isinstance(module, BitLinear) for module in model.modules()):
+        raise ArgumentError(
+            f"{type(model).__name__} has no nn.Linear to replace. Its layers are of another class, packed, "
+            "or skipped, and would not be trained as ternary."
+        )
+    return model
 
 
 def _tied_to_embeddings(model: nn.Module) -> set[nn.Module]:
@@ -118,6 +127,10 @@ def _swap(model: Any, replacement: Callable[[nn.Module, bool], nn.Module | None]
     for module, each in names.items():
         ordinary = type(module) is nn.Linear and module is not head and "lora_" not in each[0]
         if module not in skipped and (new := replacement(module, ordinary)) is not None:
+            if "weight" not in vars(module):  # or a hook makes it, as in pruning, and that job is over
+                vars(new).update(
+                    {name: value for name, value in vars(module).items() if HOOKS.fullmatch(name)}
+                )
             swaps[module] = new.train(module.training)
     if model in swaps:
         return swaps[model]

@@ -122,8 +122,11 @@ class Tokenizer:
 
     def _first_characters(self, tokens: set[int]) -> re.Pattern[str]:
         """Matches the first character of each occurrence, so that overlapping ones are all found."""
-        texts = "|".join(re.escape(self._added[token]) for token in tokens)
-        return re.compile(f"(?={texts or '(?!)'}).", re.DOTALL)
+        rests: dict[str, list[str]] = {}  # by first character, which a search can skip to
+        for text in filter(None, map(self._added.get, tokens)):
+            rests.setdefault(text[0], []).append(re.escape(text[1:]))
+        starts = (f"{re.escape(first)}(?={'|'.join(each)})" for first, each in rests.items())
+        return re.compile("|".join(starts) or "(?!)")
 
 
 def _checked(text: str) -> str:
