@@ -71,7 +71,9 @@ class Job:
         self._memory = np.empty(table // 8 + sum(len(stage[1]) for stage in self._stages), np.int64)
         self._words, start, at = self._memory.data.cast("B").cast("q"), address_of(self._memory), table
         self._blanks: dict[int, list[tuple[int, int]]] = defaultdict(list)
-        for index, (kernel, arguments, units, grain) in enumerate(self._stages):
+        self._alone = sum(self._costs) < SHARED_COST
+        for index, (kernel, arguments, units, least) in enumerate(self._stages):
+            grain = MAX_UNITS if self._alone else least
             struct.pack_into("4q", self._words, index * STAGE_BYTES, kernel, start + at, units, grain)
             struct.pack_into(_layout(arguments.__class__), self._words, at, *arguments)
             for word, value in enumerate(arguments, at // 8):
@@ -79,7 +81,6 @@ class Job:
                     which = (value + (1 << _TAG - 1) >> _TAG) - 2
                     self._blanks[which].append((word, value - operand(which)))
             at += 8 * len(arguments)
-        self._alone = sum(self._costs) < SHARED_COST
         self._workspace_blanks = self._blanks.pop(-1, [])
         self._fitted: object = None
         self._operand_blanks = [(which, *blank) for which, each in self._blanks.items() for blank in each]

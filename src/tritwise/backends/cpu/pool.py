@@ -3,6 +3,10 @@
 A job is a list of stages, and a stage is a kernel over a range of units. Threads claim units only once
 those can run, and whoever finishes a stage opens the next, so nobody waits for a thread that holds no
 work: on a busy machine we lose our share and no more. Idle workers spin briefly, then sleep.
+
+A stage's units are dealt out in one range for each thread. A thread claims from the front of its own, which
+no other touches meanwhile, so what a kernel prefetches past one claim serves the next. Then it takes from
+the far ends of the others'.
 """
 
 import atexit
@@ -21,11 +25,13 @@ from tritwise.backends.cpu.compiler import Kernel, compiled
 from tritwise.backends.cpu.memory import Buffer
 from tritwise.backends.cpu.simd.language import get, inline, put, read
 from tritwise.backends.cpu.simd.threads import call, exchange_if, fetch_add, pause, peek, publish
+from tritwise.machine import MAX_THREADS
 
 # Byte offsets in the shared state. What different threads write lies on different cache lines.
-UNCLAIMED, CURRENT, GRAIN, UNFINISHED = 0, 8, 16, 128
+OPENED, CURRENT, GRAIN, UNFINISHED = 0, 8, 16, 128  # OPENED counts stages
 RUNNING, END, THREADS, SCRATCH, SCRATCH_BYTES, YIELD, STOP = range(256, 312, 8)
-MAX_UNITS = 1 << 31  # UNCLAIMED holds first * MAX_UNITS + end
+RANGES, RANGE_BYTES = 512, 128  # each thread's unclaimed units
+MAX_UNITS = 1 << 31  # a range is first * MAX_UNITS + end
 PAUSES = 2000  # about 50 us; after that a waiting thread offers its core to others
 IDLE_YIELDS = 1000  # about half a millisecond without a job, and a worker sleeps
 
@@ -41,43 +47,51 @@ STAGE_BYTES = 8 * len(Stage._fields)
 
 
 @inline
-def _open(state: int, at: int) -> None:
-    """Offer the first stage from `at` on that has any work, or end the job."""
+def _run(state: int, thread: int, at: int, first: int, end: int) -> None:
+    stage = read(Stage, at)
+    scratch = get(int64, state + SCRATCH) + thread * get(int64, state + SCRATCH_BYTES)
+    call(stage.kernel, (stage.arguments, first, end, scratch))
+
+
+@inline
+def _open(state: int, thread: int, at: int) -> None:
+    """Offer the first stage from `at` on that is worth sharing, and run those before it; or end the job."""
     while at < get(int64, state + END):
-        units = read(Stage, at).units
-        if units:
-            put(int64, state + CURRENT, at)
+        units, grain = read(Stage, at)[2:]
+        owners = min(get(int64, state + THREADS), (units + grain - 1) // grain)
+        if owners > 1:
             put(int64, state + UNFINISHED, units)
-            publish(state + GRAIN, read(Stage, at).grain)
-            publish(state + UNCLAIMED, units)
+            put(int64, state + CURRENT, at)
+            publish(state + GRAIN, grain)
+            for owner in range(owners):  # no range is empty, so the stage cannot end before the last is out
+                first, end = units * owner // owners, units * (owner + 1) // owners
+                publish(state + RANGES + owner * RANGE_BYTES, first * MAX_UNITS + end)
+            fetch_add(state + OPENED, 1)
             return
+        if units:
+            _run(state, thread, at, 0, units)
         at += STAGE_BYTES
     publish(state + RUNNING, 0)
 
 
 @inline
-def _work(state: int, thread: int) -> bool:
-    """Run a share of the open stage, if any is left.
-
-    Shares shrink, so that threads finish together. Odd threads take theirs from the far end: with two
-    threads, each then meets the same data again and again, and keeps it in its own cache.
-    """
-    unclaimed = peek(state + UNCLAIMED)
-    first, end = divmod(unclaimed, MAX_UNITS)
-    if first == end:
-        return False
-    # The stage may change until the claim succeeds, so only its grain is read early: any value is safe.
-    left = end - first
-    share = min(left, max(1, peek(state + GRAIN), left // (2 * get(int64, state + THREADS))))
-    rest = unclaimed - share if thread & 1 else unclaimed + share * MAX_UNITS
-    if exchange_if(state + UNCLAIMED, unclaimed, rest):
-        at, start = get(int64, state + CURRENT), end - share if thread & 1 else first
-        stage = read(Stage, at)
-        scratch = get(int64, state + SCRATCH) + thread * get(int64, state + SCRATCH_BYTES)
-        call(stage.kernel, (stage.arguments, start, start + share, scratch))
-        if fetch_add(state + UNFINISHED, -share) == share:
-            _open(state, at + STAGE_BYTES)
-    return True
+def _drain(state: int, thread: int, owner: int) -> bool:
+    """Run what is left of one thread's range, in shares that shrink so that threads finish together."""
+    place, done, at = state + RANGES + owner * RANGE_BYTES, 0, 0
+    while True:
+        unclaimed = peek(place)
+        first, end = divmod(unclaimed, MAX_UNITS)
+        if first == end:
+            break
+        # The stage may change until a claim succeeds, so only its grain is read early: any value is safe.
+        share = min(end - first, max(1, peek(state + GRAIN), (end - first) // 3))
+        start, rest = (first, share * MAX_UNITS) if owner == thread else (end - share, -share)
+        if exchange_if(place, unclaimed, unclaimed + rest):
+            at, done = get(int64, state + CURRENT), done + share
+            _run(state, thread, at, start, start + share)
+    if done and fetch_add(state + UNFINISHED, -done) == done:
+        _open(state, thread, at + STAGE_BYTES)
+    return done > 0
 
 
 def serve() -> Kernel:
@@ -86,11 +100,17 @@ def serve() -> Kernel:
         if thread == 0:
             put(int64, state + END, end)
             publish(state + RUNNING, 1)
-            _open(state, first)
-        waited = idle = 0
+            _open(state, thread, first)
+        threads, seen = get(int64, state + THREADS), -1
+        waited = idle = drained = 0
         while peek(state + RUNNING) or (thread and idle < IDLE_YIELDS and not peek(state + STOP)):
-            if _work(state, thread):
-                waited = idle = 0
+            opened = peek(state + OPENED)
+            if opened != seen:
+                seen, drained = opened, 0
+            if drained < threads:
+                if _drain(state, thread, (thread + drained) % threads):
+                    waited = idle = 0
+                drained += 1
             elif waited < PAUSES:
                 waited += 1
                 pause()
@@ -106,7 +126,7 @@ class Pool:
 
     def __init__(self) -> None:
         self.lock = threading.Lock()
-        self._state = Buffer(512, zeroed=True)
+        self._state = Buffer(RANGES + MAX_THREADS * RANGE_BYTES, zeroed=True)
         self._words = self._state.array.data.cast("q")
         self._workers: list[tuple[threading.Thread, threading.Lock]] = []
         self._scratch = self.workspace = Buffer(0)  # per thread, and shared by the stages of a job
