@@ -67,6 +67,9 @@ def linear(x: Any, w: Any, bias: Any = None, activations: Rule = "float", out: A
 
 def matmul(a: Any, b: Any, out: Any = None, accumulate: bool = False) -> Any:
     """a [M, K] @ b [K, N] in float32, added to `out` if `accumulate`. Transpose with `.T`."""
+    c, key = replay.attempt("accumulate" if accumulate else "matmul", a, b, None, out)
+    if c is not None:
+        return c
     backend, left = locate(a, "a")
     right = beside(backend, b, "b")
     if FLOATS[left.dtype] != "float32" or FLOATS[right.dtype] != "float32":
@@ -80,11 +83,14 @@ def matmul(a: Any, b: Any, out: Any = None, accumulate: bool = False) -> Any:
         raise ArgumentError("accumulate=True adds to `out`, so it needs one.")
     else:
         c = backend.empty(shape, left.dtype)
-    if 0 not in shape:
-        if not left.shape[1]:  # an empty sum is 0
-            left, right = _zeros(backend, shape[0], 1), _zeros(backend, 1, shape[1])
-        backend.matmul(left, right, c, bool(accumulate))
-    return arrays.result(c, a, out)
+    again = None
+    if 0 in shape:
+        pass
+    elif left.shape[1]:
+        again = backend.matmul(left, right, c, bool(accumulate))
+    else:  # an empty sum is 0
+        backend.matmul(_zeros(backend, shape[0], 1), _zeros(backend, 1, shape[1]), c, bool(accumulate))
+    return replay.remember(key, again, a, b, None, out, c)
 
 
 def layer_norm(x: Any, weight: Any = None, bias: Any = None, eps: float = 1e-5, out: Any = None) -> Any:

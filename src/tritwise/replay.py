@@ -9,11 +9,13 @@ from functools import partial
 from typing import Any
 
 import numpy as np
+from numpy import ndarray
 from numpy.lib.array_utils import byte_bounds
 
 from tritwise import arrays
 from tritwise.backends.base import Replay
 from tritwise.backends.cpu.memory import address_of
+from tritwise.machine import get_threads
 from tritwise.matrix import PackedMatrix
 
 CAPACITY = 4096
@@ -29,7 +31,7 @@ _tensor_types: set[type] = set()
 def _form(value: Any) -> tuple[Hashable, int]:
     """All that the checks look at, and the address. A form of None is never remembered."""
     kind = type(value)
-    if kind is np.ndarray:
+    if kind is ndarray:
         return (value.shape, value.strides, value.dtype), address_of(value)
     if kind is PackedMatrix:
         return value.packed.form
@@ -53,21 +55,21 @@ def _is_plain_tensor(kind: type) -> bool:
 def attempt(settings: Hashable, x: Any, w: Any, bias: Any, out: Any) -> tuple[Any, Hashable]:
     """The result if a call like this is known; else None, and the key to `remember` it by."""
     x_form, x_at = _form(x)
+    if x_form is None:
+        return None, None
     w_form, w_at = ABSENT if w is None else _form(w)
     bias_form, bias_at = ABSENT if bias is None else _form(bias)
     out_form, out_at = ABSENT if out is None else _form(out)
-    key = settings, x_form, w_form, bias_form, out_form, out is x
+    key = settings, x_form, w_form, bias_form, out_form, out is x, get_threads()
     if known := _known.get(key):
         replay, more = known
         if out is None:
             y = more()
-            if replay(x_at, address_of(y) if type(y) is np.ndarray else y.data_ptr(), bias_at, w_at):
-                return y, key
-        elif (
-            not (out_at - x_at in more[0] or out_at - w_at in more[1] or out_at - bias_at in more[2])
-            and (type(out) is not np.ndarray or out.flags.writeable)
-            and replay(x_at, out_at, bias_at, w_at)
-        ):
+            replay(x_at, address_of(y) if type(y) is ndarray else y.data_ptr(), bias_at, w_at)
+            return y, key
+        clash = out_at - x_at in more[0] or out_at - w_at in more[1] or out_at - bias_at in more[2]
+        if not clash and (type(out) is not ndarray or out.flags.writeable):
+            replay(x_at, out_at, bias_at, w_at)
             return arrays.result(None, x, out), key
     return None, None if None in key else key
 
@@ -85,16 +87,20 @@ def remember(key: Hashable, replay: Replay | None, x: Any, w: Any, bias: Any, ou
     return result
 
 
-def _allocator(result: Any, y: np.ndarray) -> Callable[[], Any]:
+def _allocator(result: Any, y: ndarray) -> Callable[[], Any]:
     empty = partial(np.empty, y.shape, y.dtype)
-    if type(result) is np.ndarray:
+    if type(result) is ndarray:
         return empty
     if y.nbytes >= HUGE_BYTES:
         return lambda: arrays.as_tensor(empty())
-    return partial(sys.modules["torch"].empty, *y.shape, dtype=result.dtype, device=result.device)
+    torch = sys.modules["torch"]
+    try:  # what PyTorch's compiler allocates with takes half the time, but is not public
+        return partial(torch._C._dynamo.guards._empty_strided_cpu, y.shape, result.stride(), result.dtype)
+    except AttributeError:
+        return partial(torch.empty, *y.shape, dtype=result.dtype, device=result.device)
 
 
-def _clashes(operand: Any, y: np.ndarray) -> range:
+def _clashes(operand: Any, y: ndarray) -> range:
     if operand is None or type(operand) is PackedMatrix:
         return range(0)
     (low, high), (y_low, y_high) = (

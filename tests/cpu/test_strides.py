@@ -7,6 +7,7 @@ from ml_dtypes import bfloat16
 import tritwise as tw
 from tritwise.backends.reference import kernels
 from tritwise.conformance.case import require_close
+from tritwise.conformance.packed import CODINGS, random_matrix
 
 SIZES = 1, 2, 5, 16, 17, 47, 64, 97, 130, 530
 
@@ -49,3 +50,62 @@ def test_every_byte_of_five_trits_survives(group_size):
     w, x = tw.quantize(matrix, group_size=group_size), np.arange(-64, 64, dtype=np.float32)
     np.testing.assert_array_equal(w.dequantize(), matrix)
     require_close(tw.linear(x, w), matrix @ x)
+
+
+def test_dense_bfloat16_on_bfloat16():
+    rng = np.random.default_rng(0)
+    for _ in range(200):
+        m, n, k = rng.choice(SIZES[2:]), *rng.choice(SIZES, 2)
+        x, w, bias = view(rng, (m, k), bfloat16), view(rng, (n, k), bfloat16), view(rng, (n,))
+        bias = bias if rng.random() < 0.5 else None
+        require_close(tw.linear(x, w, bias), kernels.linear(x, w, bias))
+
+
+@pytest.mark.parametrize("along_n", [False, True])
+@pytest.mark.parametrize("m", [5, 20, 70])
+def test_bfloat16_pairs_are_summed_in_float32(m, along_n):
+    """The terms cancel but for the last, of an odd K, which any narrower sum would lose."""
+    rng = np.random.default_rng(0)
+    half, same = rng.integers(-64, 64, (m, 300)), rng.integers(-64, 64, (130, 300))
+    x = np.hstack([half, -half, np.full((m, 1), 0.25)]).astype(bfloat16)
+    w = np.hstack([same, same, np.arange(130)[:, None]]).astype(bfloat16)
+    y = tw.linear(x, w.T.copy().T if along_n else w)
+    np.testing.assert_array_equal(y.astype(np.float32), np.tile(np.arange(130) / 4, (m, 1)))
+
+
+@pytest.mark.parametrize("coding", CODINGS)
+def test_packed_with_few_outputs(coding):
+    rng = np.random.default_rng(0)
+    for m, n, k in (5, 7, 1000), (70, 7, 517), (19, 33, 130), (60, 128, 384):
+        x, w, bias = view(rng, (m, k)), random_matrix(rng, coding, n, k), view(rng, (n,))
+        y = tw.linear(x, tw.PackedMatrix(w), bias, out=view(rng, (m, n)))
+        require_close(y, kernels.linear(x, w, bias))
+
+
+@pytest.mark.parametrize("dtype", [np.float32, bfloat16])
+@pytest.mark.parametrize("center", [True, False])
+def test_norms_of_rows_cut_into_pieces(center, dtype):
+    rng, run = np.random.default_rng(0), tw.layer_norm if center else tw.rms_norm
+    for k in 32768, 32769, 50001:
+        x, weight, bias = view(rng, (3, 1, k), dtype), view(rng, (k,), dtype), view(rng, (k,))
+        x[0] += np.linspace(0, 50, k).astype(dtype)  # the pieces' means differ
+        x[1, :, 9000:9100] *= dtype(1e36)  # one piece's squares overflow
+        x[2] *= dtype(1e30)
+        expected = kernels.norm(x, weight, bias, 1e-2, center)
+        for actual, row in zip(run(x, weight, bias, 1e-2, x), expected, strict=True):
+            require_close(actual, row)
+        x[1, 0, k - 1] = np.nan
+        finite = np.isfinite(run(x))
+        assert finite[::2].all() and not finite[1].any()
+
+
+def test_matmul_repeats_on_new_operands():
+    for seed in range(60):
+        for values in range(2):  # the second call has the same strides, and is replayed
+            rng = np.random.default_rng(seed)
+            m, n, k = rng.choice(SIZES[:7], 3)
+            a, b, out = view(rng, (m, k)), view(rng, (k, n)), view(rng, (m, n))
+            a += values
+            expected = kernels.linear(a, b.T, out if seed % 2 else None)
+            require_close(tw.matmul(a, b, out, seed % 2), expected)
+            require_close(tw.matmul(a, b), kernels.linear(a, b.T))

@@ -14,8 +14,8 @@ from tritwise.step import Result, Step
 
 Array = Any  # a back end's own array: NumPy's on the CPU, a tensor on CUDA, else a DeviceArray
 
-# Runs a kernel again on (x, out, bias, weights) at these addresses in host memory, or says that it cannot.
-Replay = Callable[[int, int, int, int], bool]
+# Runs a kernel again on (x, out, bias, weights) at these addresses in host memory, on as many threads.
+Replay = Callable[[int, int, int, int], None]
 
 # int8_per_token sums a whole row in int32, and a term is at most 128 * 3 for codes of 1 or 2 bits.
 # Wider codes are summed in shorter runs.
@@ -130,7 +130,7 @@ class Backend(ABC):
         """
 
     @abstractmethod
-    def matmul(self, a: Array, b: Array, out: Array, accumulate: bool) -> None:
+    def matmul(self, a: Array, b: Array, out: Array, accumulate: bool) -> Replay | None:
         """out[M, N] = a[M, K] @ b[K, N], or += when `accumulate`. All are float32."""
 
     @abstractmethod

@@ -2,7 +2,7 @@
 
 simd/      a vector type, and all that differs between instruction sets
 kernels/   the kernels, written once over that type
-pool.py    threads; job.py describes work for them, and stages.py turns ops into such work
+pool.py    threads; job.py describes work for them, and packed.py, dense.py and others turn ops into it
 """
 
 from tritwise.backends.base import Backend

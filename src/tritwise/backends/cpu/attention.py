@@ -10,7 +10,7 @@ from tritwise.backends.cpu.kernels import attention as kernels
 from tritwise.backends.cpu.memory import Buffer, Constants, address_of, round_up
 from tritwise.backends.cpu.simd.floats import WIDTH
 from tritwise.backends.cpu.simd.isa import LANES
-from tritwise.backends.cpu.tiles import TILES
+from tritwise.backends.cpu.tiles import TILES, outer_tokens
 from tritwise.errors import DeviceError
 from tritwise.machine import available_memory
 from tritwise.plan import Attention, Plan
@@ -78,7 +78,7 @@ class Cache:
 
         tilings = []
         for group, entries in self._tiles.items():
-            width = _tile_width(longest * group)
+            width = outer_tokens(longest * group)
             tiles = [
                 (query, min(width, end * group - query), address_of(table))
                 for first, end, table in spans
@@ -90,7 +90,7 @@ class Cache:
 
     def sample_tilings(self, rows: int) -> tuple[tuple[int, Tiling], ...]:
         """Like `begin`'s, for a job that is not meant to run."""
-        return tuple((group, Tiling(_tile_width(rows * group), 1, 1)) for group in self._tiles)
+        return tuple((group, Tiling(outer_tokens(rows * group), 1, 1)) for group in self._tiles)
 
     def add_stages(self, job: Job, op: Attention, qkv: Rows, out: Rows, rows: int, tiling: Tiling) -> None:
         group, padded, units = op.heads // op.kv_heads, _padded(op), tiling.tiles * op.kv_heads
@@ -115,10 +115,6 @@ class Cache:
             compiled(kernels.attend, tile), heads, units * splits, tiling.queries * tokens * padded, scratch
         )
         job.add(compiled(kernels.merge_heads), heads, rows * op.heads, 8 * splits * padded, 4 * splits)
-
-
-def _tile_width(queries: int) -> int:
-    return min((width for width in TILES.outer if width >= queries), default=max(TILES.outer))
 
 
 def _padded(op: Attention) -> int:

@@ -9,13 +9,15 @@ import numpy as np
 from tritwise.backends.base import Program, Replay
 from tritwise.backends.cpu import blas, panels
 from tritwise.backends.cpu.compiler import compiled
-from tritwise.backends.cpu.job import Job, Rows, operand
+from tritwise.backends.cpu.dense import add_dense
+from tritwise.backends.cpu.job import Job, Rows
 from tritwise.backends.cpu.kernels import norm
 from tritwise.backends.cpu.kernels.sweep import UNIT_BYTES, Sweep
 from tritwise.backends.cpu.kernels.sweep import sweep as sweep_kernel
 from tritwise.backends.cpu.kernels.turn import SQUARE_BYTES
 from tritwise.backends.cpu.memory import address_of, round_up
-from tritwise.backends.cpu.products import NOTHING, Input, Output, add_dense, add_packed
+from tritwise.backends.cpu.operands import BIAS, NOTHING, OUT, Input, Output, W, X
+from tritwise.backends.cpu.packed import add_packed
 from tritwise.backends.cpu.simd.floats import KINDS, WIDTH
 from tritwise.backends.cpu.simd.isa import CPU_NAME, ISA
 from tritwise.backends.host import HostBackend
@@ -24,9 +26,10 @@ from tritwise.coded import CodedMatrix
 from tritwise.machine import get_threads
 from tritwise.plan import Extension, Plan, Rule
 
-X, OUT, BIAS, W = map(operand, range(4))
 JOBS = 1024  # kept for each kernel
 MAX_TURNED_BYTES = 1 << 20  # of a norm's row, where each thread copies 16 at a time
+MIN_CUT_COLUMNS = 1 << 15  # a shorter row is done before a second thread could help
+ROWS_PER_THREAD = 4  # with fewer, long rows are cut into pieces
 
 Strides = tuple[int, ...]
 Form = tuple[Strides, np.dtype] | None  # what a job needs to know of an optional vector
@@ -61,8 +64,11 @@ class CpuBackend(HostBackend):
         out[...] = _through_matrices(x, out, lambda rows, y: self.dense_linear(rows, w, bias, y))
         return None
 
-    def matmul(self, a: np.ndarray, b: np.ndarray, out: np.ndarray, accumulate: bool) -> None:
+    def matmul(self, a: np.ndarray, b: np.ndarray, out: np.ndarray, accumulate: bool) -> Replay | None:
+        if job := blas.job_for(a, b, out, accumulate):
+            return _run(job, a, out, 0, address_of(b))
         blas.matmul(a, b, out, accumulate)
+        return None
 
     def norm(
         self, x: np.ndarray, weight: Any, bias: Any, eps: float, center: bool, out: np.ndarray
@@ -92,7 +98,7 @@ def sweep(memory: np.ndarray, streams: int) -> None:
 
 def _run(job: Job, x: np.ndarray, out: np.ndarray, bias_at: int, w_at: int) -> Replay:
     job.run(address_of(x), address_of(out), bias_at, w_at)
-    return job.replay
+    return job.run
 
 
 def _optional(vector: np.ndarray | None) -> tuple[Form, int]:
@@ -149,10 +155,18 @@ def _norm_job(forms: tuple, eps: float, center: bool, threads: int) -> Job | Non
     lengths, x_steps, out_steps = zip(*[(1, 0, 0)] * (3 - len(axes)), *axes, strict=True)
     vectors = [field for v in (_vector(W, weight), _vector(BIAS, bias)) for field in (v.address, *v[2:])]
     axes_fields = *lengths[1:], *x_steps, strides[-1], *out_steps, out_strides[-1], shape[-1]
-    row_bytes = 4 * (round_up(shape[-1] + WIDTH, 2 * WIDTH) + WIDTH)
+    rows, columns, job = prod(lengths), shape[-1], Job(threads)
+    cut = columns >= MIN_CUT_COLUMNS and rows < ROWS_PER_THREAD * threads
+    row_bytes = 4 * (round_up((norm.PIECE if cut else columns) + WIDTH, 2 * WIDTH) + WIDTH)
     across = lengths[2] >= WIDTH // 2 and abs(x_steps[2]) < abs(strides[-1])
     turned = WIDTH if across and row_bytes <= MAX_TURNED_BYTES else 0
     fields = X, OUT, KINDS[dtype], *axes_fields, *vectors, eps, center, row_bytes, turned
-    job, scratch = Job(threads), SQUARE_BYTES + (3 + turned) * row_bytes
-    job.add(compiled(norm.norm_rows), norm.NormedRows._make(fields), prod(lengths), shape[-1] + 256, scratch)
+    if cut:
+        units = rows * -(-columns // norm.PIECE)
+        arguments = norm.NormedRows._make((*fields, job.workspace("pieces", units * norm.PIECE_BYTES)))
+        for kernel in norm.measure_pieces, norm.norm_pieces:
+            job.add(compiled(kernel), arguments, units, norm.PIECE, 3 * row_bytes)
+    else:
+        scratch = SQUARE_BYTES + (3 + turned) * row_bytes
+        job.add(compiled(norm.norm_rows), norm.NormedRows._make((*fields, 0)), rows, columns + 256, scratch)
     return job.finish()

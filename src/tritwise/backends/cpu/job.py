@@ -13,7 +13,6 @@ from tritwise.backends.cpu.memory import ALIGNMENT, address_of, round_up
 from tritwise.backends.cpu.pool import MAX_UNITS, STAGE_BYTES, Pool
 from tritwise.backends.cpu.simd.language import field_is_float
 from tritwise.errors import ShapeError
-from tritwise.machine import get_threads
 
 # Costs are in bytes of memory traffic, or in arithmetic that takes as long: about 0.05 ns each.
 CLAIM_COST = 1 << 15  # the least that is worth claiming
@@ -40,6 +39,9 @@ class Rows(NamedTuple):
 
     def below(self, rows: int) -> "Rows":
         return self._replace(address=self.address + rows * self.row_stride)
+
+    def transposed(self) -> "Rows":
+        return self._replace(row_stride=self.stride, stride=self.row_stride)
 
 
 class Job:
@@ -102,11 +104,6 @@ class Job:
                 if not self._alone:
                     pool.wake()
                 pool.run(first, end)
-
-    def replay(self, *addresses: int) -> bool:
-        if current := self.threads == get_threads():
-            self.run(*addresses)
-        return current
 
     def _fit(self, pool: Pool) -> None:
         pool.arrange(self.threads, self._scratch_bytes, self._workspace_bytes)

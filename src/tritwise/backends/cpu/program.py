@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Callable
+from functools import partial
 
 import numpy as np
 
@@ -10,12 +11,14 @@ from tritwise.backends.cpu import panels, shortlist
 from tritwise.backends.cpu.attention import Cache, Tiling
 from tritwise.backends.cpu.compiler import compiled
 from tritwise.backends.cpu.delta import States
+from tritwise.backends.cpu.dense import add_dense
 from tritwise.backends.cpu.job import Job, Rows, operand
 from tritwise.backends.cpu.kernels import matrix
 from tritwise.backends.cpu.kernels.rotation import Rotated, rotate_back
 from tritwise.backends.cpu.kernels.rows import Gather, gather_rows
 from tritwise.backends.cpu.memory import Arena, Constants, address_of, round_up
-from tritwise.backends.cpu.products import Input, Output, add_dense, add_packed, matrix_fields, rows_of
+from tritwise.backends.cpu.operands import Input, Output, rows_of
+from tritwise.backends.cpu.packed import add_packed, matrix_fields
 from tritwise.backends.cpu.simd.floats import WIDTH
 from tritwise.backends.reference.sampling import log_probability, sample
 from tritwise.coded import CodedMatrix
@@ -47,6 +50,7 @@ class CpuProgram(Program):
                     else np.ascontiguousarray(host)
                 )
         self._jobs: dict[tuple, Job] = {}
+        self._sample = partial(sample, ids=np.arange(plan.logits.width))
         self._sampled: dict[int, int] = {}
         self._shortlist: shortlist.Shortlist | None = None
         if sum(matrix.nbytes for matrix in self._weights.values()) > REAL_MODEL_BYTES:
@@ -80,7 +84,7 @@ class CpuProgram(Program):
         found = np.empty((len(rows.outputs), _row_bytes(head.x) // 4 if short else head.width), np.float32)
         self._jobs[key].run(address_of(rows.tokens), address_of(rows.outputs), address_of(found))
 
-        draw: Callable = sample
+        draw: Callable = self._sample
         if short and isinstance(weights, np.ndarray):
             norm = head.x.norm
             self._shortlist = self._shortlist or shortlist.Shortlist(
@@ -156,7 +160,7 @@ class CpuProgram(Program):
             lookup = matrix.Lookup(
                 *matrix_fields(table.buffer.address, table.layout), op.width, TOKENS, *out[:2]
             )
-            job.add(compiled(matrix.packed_rows), lookup, count, 64 * op.width)
+            job.add(compiled(matrix.packed_rows), lookup, count, 16 * op.width, matrix.SCRATCH_BYTES)
         if op.rotation:
             rotated = Rotated(*out[:2], op.width, *self._constants.rotation(op.rotation))
             job.add(compiled(rotate_back), rotated, count, 8 * op.width)

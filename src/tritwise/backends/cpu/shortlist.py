@@ -12,10 +12,12 @@ import numpy as np
 
 from tritwise.backends.cpu import panels
 from tritwise.backends.cpu.compiler import compiled
+from tritwise.backends.cpu.dense import add_dense
 from tritwise.backends.cpu.job import Job, Rows, operand
 from tritwise.backends.cpu.kernels import dense, rows
 from tritwise.backends.cpu.memory import address_of, round_up
-from tritwise.backends.cpu.products import Input, Output, add_dense, add_packed, rows_of
+from tritwise.backends.cpu.operands import Input, Output, rows_of
+from tritwise.backends.cpu.packed import add_packed
 from tritwise.backends.cpu.simd.floats import WIDTH
 from tritwise.backends.reference import kernels as reference
 from tritwise.backends.reference.sampling import adjust, sample

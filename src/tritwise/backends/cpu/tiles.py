@@ -1,4 +1,4 @@
-"""Register tiles for each instruction set."""
+"""Register tiles for each instruction set, and the sizes that suit the caches."""
 
 from typing import NamedTuple
 
@@ -32,3 +32,10 @@ LOOK_UP_TOKENS = {1: 24, 2: 36} if MULTIPLIES_TRITS else {1: 16, 2: 16}
 MANY_TOKENS = 72 if CPU_NAME == "znver5" else 24
 
 MAX_PANELS = max(TILES.streaming.values())  # matrices are padded to whole tiles
+BAND_BYTES = 160 << 10  # of spread codes or of sums in a unit, for an L2 cache of 512 KiB or more
+PREPARED_BYTES = 8 << 20  # of activations at a time, for the L3 cache
+
+
+def outer_tokens(rows: int) -> int:
+    """The lowest tile of outer products that holds so many rows, or else the highest."""
+    return min((tokens for tokens in TILES.outer if tokens >= rows), default=max(TILES.outer))

@@ -13,8 +13,8 @@ from tritwise.backends.cpu.compiler import Kernel, compiled
 from tritwise.backends.cpu.job import Job, operand
 from tritwise.backends.cpu.kernels.matrix import LINE, MATRIX_FIELDS, code_word, group_header
 from tritwise.backends.cpu.memory import Buffer, address_of
+from tritwise.backends.cpu.packed import matrix_fields
 from tritwise.backends.cpu.panels import Layout, Panels, add_recoding, layout_of
-from tritwise.backends.cpu.products import matrix_fields
 from tritwise.backends.cpu.simd.floats import (
     F32,
     KINDS,

@@ -13,10 +13,12 @@ from numba import float32, int32, uint16
 
 from tritwise.backends.cpu.compiler import Kernel
 from tritwise.backends.cpu.kernels import epilogue
-from tritwise.backends.cpu.simd.floats import BF16, F16, WIDTH, from_half
+from tritwise.backends.cpu.kernels.prepare import PAIR
+from tritwise.backends.cpu.simd.floats import BF16, F16, WIDTH, fma_pairs, from_half, size_of
 from tritwise.backends.cpu.simd.isa import LANES
 from tritwise.backends.cpu.simd.language import (
     Static,
+    get,
     helper,
     inline,
     joined_record,
@@ -32,14 +34,12 @@ from tritwise.backends.cpu.simd.vector import (
     load_down,
     load_first,
     store,
-    store_rows,
-    sum_of,
+    sums_of,
     view,
     zeros,
 )
 
-PAIR = 2 * LANES  # columns in a step
-TAIL = 2 * PAIR  # as many float32, counted in 16 bits
+TAIL = 2 * PAIR  # the columns of a step as float32, counted in 16 bits
 BAND = 48  # rows of weights in a unit: whole tiles, and whole vectors of output
 TAILS, PARTS, SUMS = 0, 2048, 4096  # offsets in scratch
 SCRATCH_BYTES = SUMS + 4 * 4 * BAND
@@ -50,6 +50,7 @@ class DenseTile(Static):
     kind: int
     tokens: int
     rows: int
+    paired: bool  # whether x is bfloat16 as well, and two columns share a lane
 
     @property
     def ahead(self) -> int:
@@ -64,6 +65,8 @@ DenseProduct: Any = joined_record(
         *[(name, int) for name in ("w", "w_row_stride", "w_stride", "w_kind", "columns", "x", "padded")],
         ("band", int),  # outputs in a unit
         ("sharing", int),  # rows of x that meet the same weights
+        ("height", int),  # of those, in a unit
+        ("chunk", int),  # for `outer.py`
         ("w_batch_stride", int),
     ],
 )
@@ -72,14 +75,18 @@ DenseProduct: Any = joined_record(
 @inline
 def unit_of(a: DenseProduct, unit: int) -> tuple[int, int, int, int, int]:
     """The address of a unit's weights, its first output and their number, and its range of rows."""
-    batch, band = divmod(unit, (a.outputs + a.band - 1) // a.band)
-    start, top = band * a.band, batch * a.sharing
+    rest, band = divmod(unit, (a.outputs + a.band - 1) // a.band)
+    batch, layer = divmod(rest, (a.sharing + a.height - 1) // a.height)
+    start, top = band * a.band, batch * a.sharing + layer * a.height
     w = a.w + batch * a.w_batch_stride + start * a.w_row_stride
-    return w, start, min(a.band, a.outputs - start), top, top + a.sharing
+    return w, start, min(a.band, a.outputs - start), top, min(top + a.height, (batch + 1) * a.sharing)
 
 
 @inline
 def _step(tile: DenseTile, sums: Vec, w: int, apart: int, x: int, x_apart: int) -> Vec:
+    if tile.paired:
+        pairs = load_across(float32, w, LANES, tile.rows, apart)
+        return fma_pairs(load_down(float32, x, LANES, tile.tokens, x_apart), pairs, sums)
     if tile.kind == BF16:  # a word holds two values, and each is the upper half of a float32
         words = load_across(int32, w, LANES, tile.rows, apart)
         sums = fma(load_down(float32, x, LANES, tile.tokens, x_apart), view(words << 16, float32), sums)
@@ -108,7 +115,7 @@ def _tile_sums(
     tile: DenseTile, a: DenseProduct, w: int, apart: int, coming: int, x: int, scratch: int
 ) -> None:
     """`coming` is the first row of the next tile, which is prefetched as these rows end."""
-    size = 2 if tile.kind in (BF16, F16) else 4
+    size, x_size = size_of(tile.kind), 2 if tile.paired else 4
     whole, x_apart = a.columns // PAIR * PAIR, 4 * a.padded
     if whole < a.columns:
         _copy_tails(scratch + TAILS, w + size * whole, apart, tile.rows, size * (a.columns - whole))
@@ -119,10 +126,10 @@ def _tile_sums(
         for row in range(tile.rows):
             for line in range(0, size * PAIR, 64):
                 prefetch(wanted + row * apart + line)
-        sums = _step(tile, sums, w + size * k, apart, x + 4 * k, x_apart)
+        sums = _step(tile, sums, w + size * k, apart, x + x_size * k, x_apart)
     if whole < a.columns:
-        sums = _step(tile, sums, scratch + TAILS, 4 * PAIR, x + 4 * whole, x_apart)
-    store_rows(scratch + PARTS, sums, 4 * LANES * tile.rows)
+        sums = _step(tile, sums, scratch + TAILS, 4 * PAIR, x + x_size * whole, x_apart)
+    store(scratch + PARTS, sums_of(sums))
 
 
 @helper
@@ -139,19 +146,20 @@ def dense_product(tile: DenseTile) -> Kernel:
         a = read(DenseProduct, arguments)
         for unit in range(first, end):
             band, start, count, top, bottom = unit_of(a, unit)
-            # Tile i takes rows i, i + spacing, ...; what a ragged band leaves over goes one row at a time.
-            tiles, left_over = divmod(count, tile.rows)
+            # Tile i takes rows i, i + spacing, ... A ragged band ends with a tile of its last rows, and
+            # one that is too low for that goes a row at a time.
+            tiles = count // tile.rows
             for row in range(top, bottom, tile.tokens):
                 x = a.x + 4 * row * a.padded
-                for turn in range(tiles + left_over):
-                    i, spacing = (turn, tiles) if turn < tiles else (count - 1 - (turn - tiles), 0)
+                for turn in range((count + tile.rows - 1) // tile.rows if tiles else count):
+                    i, spacing = (count - tile.rows, 1) if 0 < tiles == turn else (turn, tiles)
                     w = band + i * a.w_row_stride
                     coming = w + (1 if turn + 1 < tiles else BAND - turn) * a.w_row_stride
                     _tile_sums(tile, a, w, spacing * a.w_row_stride, coming, x, scratch)
                     for token in range(tile.tokens):
                         for j in range(tile.rows):
-                            part = load(float32, scratch + PARTS + 4 * LANES * (token * tile.rows + j), LANES)
-                            put(float32, scratch + SUMS + 4 * (token * BAND + i + j * spacing), sum_of(part))
+                            total = get(float32, scratch + PARTS + 4 * (token * tile.rows + j))
+                            put(float32, scratch + SUMS + 4 * (token * BAND + i + j * spacing), total)
                 _write(arguments, scratch, row, min(tile.tokens, bottom - row), start, count)
 
     return kernel

@@ -9,12 +9,11 @@ from tritwise.backends.cpu.simd.language import inline
 from tritwise.backends.cpu.simd.vector import Vec, every_other, load, maximum, store
 
 NO_GATE, SILU, RELU2 = range(3)
-SPARE_BYTES = 4 * WIDTH  # of scratch
 
 # Arguments of a product begin with these fields. With `gate` or `accumulate`, `out` is contiguous float32.
 FIELDS = [
     *[(name, int) for name in ("out", "out_row_stride", "out_stride", "out_kind")],
-    *[(name, int) for name in ("bias", "bias_stride", "bias_kind")],  # or 0
+    *[(name, int) for name in ("bias", "bias_row_stride", "bias_stride", "bias_kind")],  # or 0
     ("accumulate", int),  # whether to add to what `out` holds
     ("gate", int),
     ("rows", int),  # M
@@ -32,7 +31,8 @@ def finish(a: Any, y: Vec, row: int, column: int, count: int, spare: int) -> Non
     """Write the first `count` of the WIDTH sums that start at [row, column]."""
     at = place(a, row, column)
     if a.bias:
-        y += load_floats(a.bias + column * a.bias_stride, a.bias_kind, a.bias_stride, count)
+        bias = a.bias + row * a.bias_row_stride + column * a.bias_stride
+        y += load_floats(bias, a.bias_kind, a.bias_stride, count)
     if a.accumulate:
         y += load_floats(at, F32, 4, count)
     if a.gate:

@@ -1,4 +1,4 @@
-"""Reading single columns and rows of a matrix in panels, whose layout `panels.py` gives."""
+"""Reading columns and rows of a matrix in panels, whose layout `panels.py` gives."""
 
 from typing import Any
 
@@ -6,14 +6,17 @@ from numba import float32, int32, uint16
 
 from tritwise.backends.cpu.compiler import Kernel
 from tritwise.backends.cpu.kernels import epilogue
+from tritwise.backends.cpu.kernels.turn import turn
 from tritwise.backends.cpu.simd.fives import word_of
 from tritwise.backends.cpu.simd.floats import from_half
 from tritwise.backends.cpu.simd.isa import HAS_FIVES
 from tritwise.backends.cpu.simd.language import get, inline, joined_record, put, read
 from tritwise.backends.cpu.simd.tile import PANEL
-from tritwise.backends.cpu.simd.vector import Vec, convert, fma, lane, load
+from tritwise.backends.cpu.simd.vector import Vec, convert, fma, load, store
 
 LINE = 64  # bytes: a word of codes for each row of a panel, or a panel's sums for one token
+STRETCH = 128  # columns that are decoded at a time
+SCRATCH_BYTES = STRETCH * LINE
 
 # The matrix's address, then attributes of its `Layout`.
 _NAMES = "w bits zero groups group_columns scale_bytes header_bytes record_bytes fives"
@@ -36,13 +39,19 @@ def code_word(a: Any, record: int, index: int) -> Vec:
 
 
 @inline
+def _weights(a: Any, record: int, words: Vec) -> Vec:
+    """What the lowest code of each word stands for."""
+    levels = (words & (1 << a.bits) - 1) * (2 if a.bits == 1 else 1) - a.zero
+    weights = convert(levels, float32) * group_header(a, record, 0)
+    return weights - group_header(a, record, 1) if a.header_bytes > a.scale_bytes else weights
+
+
+@inline
 def _column(a: Any, panel: int, column: int) -> Vec:
     """A panel's 16 weights in one column."""
     group, inside = divmod(column, a.group_columns)
     record, bit = a.w + (panel * a.groups + group) * a.record_bytes, inside * a.bits
-    codes = code_word(a, record, bit // 32) >> bit % 32 & (1 << a.bits) - 1
-    weights = convert(codes * (2 if a.bits == 1 else 1) - a.zero, float32) * group_header(a, record, 0)
-    return weights - group_header(a, record, 1) if a.header_bytes > a.scale_bytes else weights
+    return _weights(a, record, code_word(a, record, bit // 32) >> bit % 32)
 
 
 @inline
@@ -61,6 +70,18 @@ Lookup: Any = joined_record(
 )
 
 
+@inline
+def _decode(a: Any, panel: int, start: int, target: int) -> None:
+    """Write a panel's weights in STRETCH columns, or as many as are left, as [column][row]."""
+    for column in range(start, min(start + STRETCH, a.columns), 32 // a.bits):
+        group, inside = divmod(column, a.group_columns)
+        record = a.w + (panel * a.groups + group) * a.record_bytes
+        words = code_word(a, record, inside * a.bits // 32)
+        for _ in range(0, 32, a.bits):
+            store(target, _weights(a, record, words))
+            words, target = words >> a.bits, target + LINE
+
+
 def packed_rows() -> Kernel:
     """out[i] = w[indices[i]], as float32."""
 
@@ -68,7 +89,24 @@ def packed_rows() -> Kernel:
         a = read(Lookup, arguments)
         for i in range(first, end):
             panel, row = divmod(get(int32, a.indices + 4 * i), PANEL)
-            for column in range(a.columns):
-                put(float32, a.out + i * a.out_stride + 4 * column, lane(_column(a, panel, column), row))
+            for start in range(0, a.columns, STRETCH):
+                _decode(a, panel, start, scratch)
+                for j in range(min(STRETCH, a.columns - start)):
+                    weight = get(float32, scratch + j * LINE + 4 * row)
+                    put(float32, a.out + i * a.out_stride + 4 * (start + j), weight)
+
+    return kernel
+
+
+def packed_floats() -> Kernel:
+    """out = w, as float32 in whole panels and stretches. A unit is a stretch of a panel."""
+
+    def kernel(arguments: int, first: int, end: int, scratch: int) -> None:
+        a = read(Lookup, arguments)
+        for unit in range(first, end):
+            panel, stretch = divmod(unit, (a.columns + STRETCH - 1) // STRETCH)
+            _decode(a, panel, stretch * STRETCH, scratch)
+            out = a.out + panel * PANEL * a.out_stride + 4 * stretch * STRETCH
+            turn(scratch, LINE, out, a.out_stride, STRETCH, PANEL)
 
     return kernel

@@ -2,16 +2,20 @@
 
 The first pass sums the deviations from a guess at the mean, and their squares. That is accurate as long
 as the guess is within the spread of the true mean, however large both are; if not, the pass is repeated.
+
+Rows that are too few to share among the threads are cut into pieces instead. One stage measures each
+piece, and the next combines those measures and normalises.
 """
 
+import math
 from typing import NamedTuple
 
-from numba import float32
+from numba import float32, float64
 
 from tritwise.backends.cpu.compiler import Kernel
 from tritwise.backends.cpu.kernels.turn import SQUARE_BYTES, read_turned
 from tritwise.backends.cpu.simd.floats import F32, WIDTH, load_floats, read_row, store_floats
-from tritwise.backends.cpu.simd.language import helper, inline, prefetch, read
+from tritwise.backends.cpu.simd.language import get, helper, inline, prefetch, put, read
 from tritwise.backends.cpu.simd.vector import (
     Vec,
     fma,
@@ -25,7 +29,13 @@ from tritwise.backends.cpu.simd.vector import (
 )
 
 STEP = 2 * WIDTH  # two vectors at a time hide the latency of the sums
+HUGE = 1e30  # a mean of squares whose sum may have overflowed
 SHRINK = 2.0**-80  # brings the squares of any float32 into range
+PIECE = 4096  # columns
+PIECE_BYTES = 16  # its mean and its variance, as float64
+
+# A guess at the mean, the mean's offset from it, the variance, and whether these are of the shrunk row.
+Measures = tuple[float, float, float, bool]
 
 # A weight or bias as float32: its whole vectors, a mask for offsets into those, and its ragged end.
 Vector = tuple[int, int, int]
@@ -56,6 +66,7 @@ class NormedRows(NamedTuple):
     center: int
     row_bytes: int  # in scratch
     turned: int  # rows that are read together, as they lie closer than their columns do; or 0
+    pieces: int  # where their measures go, if the rows are cut
 
 
 @inline
@@ -76,29 +87,46 @@ def _moments(row: int, columns: int, guess: float, out: int) -> tuple[float, flo
 
 
 @inline
-def _normalise(
-    a: NormedRows, row: int, out: int, coming: int, scratch: int, weight: Vector, bias: Vector
-) -> None:
-    """`row` is contiguous float32, and `coming` is prefetched."""
-    eps = a.eps
-    guess = float32(sum_of(load(float32, row, WIDTH)) / WIDTH if a.center and a.columns >= WIDTH else 0)
-    offset = variance = 0.0
+def _shrink(row: int, columns: int, target: int) -> None:
+    for i in range(0, columns, WIDTH):
+        store(target + 4 * i, load_floats(row + 4 * i, F32, 4, columns - i) * SHRINK)
+
+
+@inline
+def _measure(a: NormedRows, row: int, columns: int, out: int, spare: int) -> Measures:
+    """`row` is contiguous float32. If its squares overflow, it is shrunk into `spare` and measured there."""
+    guess = float32(sum_of(load(float32, row, WIDTH)) / WIDTH if a.center and columns >= WIDTH else 0)
+    offset, variance, shrunk = 0.0, 0.0, False
     for attempt in range(4):
-        offset, energy = _moments(row, a.columns, guess, out)
+        offset, energy = _moments(row, columns, guess, out)
         offset = offset if a.center else 0.0
         variance = energy - offset * offset
-        if attempt == 0 and not energy < 1e30:
-            for i in range(0, a.columns, WIDTH):
-                store(scratch + 4 * i, load_floats(row + 4 * i, F32, 4, a.columns - i) * SHRINK)
-            row, eps, guess = scratch, eps * SHRINK * SHRINK, float32(0)
+        if attempt == 0 and not energy < HUGE:
+            _shrink(row, columns, spare)
+            row, shrunk, guess = spare, True, float32(0)
         elif offset * offset > variance and attempt < 3:
             guess = float32(guess + offset)
         else:
             break
-    factor = 1 / (max(variance, 0.0) + eps) ** 0.5
-    scale, shift = float32(factor), float32(-offset * factor)
+    return guess, offset, variance, shrunk
 
-    whole = a.columns // WIDTH * WIDTH
+
+@inline
+def _normalise(
+    a: NormedRows,
+    row: int,
+    columns: int,
+    out: int,
+    coming: int,
+    measures: Measures,
+    weight: Vector,
+    bias: Vector,
+) -> None:
+    """`row` is contiguous float32, and `coming` is prefetched."""
+    guess, offset, variance, shrunk = measures
+    factor = 1 / math.sqrt(max(variance, 0.0) + (a.eps * SHRINK * SHRINK if shrunk else a.eps))
+    scale, shift = float32(factor), float32(-offset * factor)
+    whole = columns // WIDTH * WIDTH
     if a.kind == F32 and a.out_stride == 4:
         for at in range(0, 4 * whole, 4 * WIDTH):
             prefetch(coming + at)
@@ -110,10 +138,10 @@ def _normalise(
             y = fma(load(float32, row + 4 * i, WIDTH) - guess, scale, shift)
             y = fma(y, _whole(weight, 4 * i), _whole(bias, 4 * i))
             store_floats(out + i * a.out_stride, a.kind, a.out_stride, WIDTH, y)
-    if whole < a.columns:
-        y = fma(load_first(float32, row + 4 * whole, WIDTH, a.columns - whole) - guess, scale, shift)
+    if whole < columns:
+        y = fma(load_first(float32, row + 4 * whole, WIDTH, columns - whole) - guess, scale, shift)
         y = fma(y, load(float32, weight[2], WIDTH), load(float32, bias[2], WIDTH))
-        store_floats(out + whole * a.out_stride, a.kind, a.out_stride, a.columns - whole, y)
+        store_floats(out + whole * a.out_stride, a.kind, a.out_stride, columns - whole, y)
 
 
 @inline
@@ -134,36 +162,115 @@ def _vector(source: int, kind: int, stride: int, columns: int, default: float, t
     return target + 4 * WIDTH, -1, target
 
 
+@inline
+def _vectors(a: NormedRows, start: int, columns: int, target: int) -> tuple[Vector, Vector]:
+    """The weight and the bias from column `start` on, with two rows of scratch."""
+    weight = a.weight + start * a.weight_stride if a.weight else 0
+    bias = a.bias + start * a.bias_stride if a.bias else 0
+    return (
+        _vector(weight, a.weight_kind, a.weight_stride, columns, 1.0, target),
+        _vector(bias, a.bias_kind, a.bias_stride, columns, 0.0, target + a.row_bytes),
+    )
+
+
+@inline
+def _places(a: NormedRows, outer: int, middle: int, inner: int) -> tuple[int, int]:
+    x = a.x + outer * a.x_outer + middle * a.x_middle + inner * a.x_inner
+    return x, a.out + outer * a.out_outer + middle * a.out_middle + inner * a.out_inner
+
+
+@inline
+def _as_floats(a: NormedRows, x: int, columns: int, target: int) -> int:
+    if a.kind == F32 and a.x_stride == 4:
+        return x
+    read_row(target, columns, x, a.kind, a.x_stride, columns)
+    return target
+
+
 def norm_rows() -> Kernel:
     """Scratch holds a square, then rows: a spare one, the weight, the bias, and `turned` rows of x."""
 
     def kernel(arguments: int, first: int, end: int, scratch: int) -> None:
         a = read(NormedRows, arguments)
         spare, size = scratch + SQUARE_BYTES, a.row_bytes
-        weight = _vector(a.weight, a.weight_kind, a.weight_stride, a.columns, 1.0, spare + size)
-        bias = _vector(a.bias, a.bias_kind, a.bias_stride, a.columns, 0.0, spare + 2 * size)
+        weight, bias = _vectors(a, 0, a.columns, spare + size)
         rest, inner = divmod(first, a.inner)
         outer, middle = divmod(rest, a.middle)
         row, waiting = 0, 0
         for unit in range(first, end):
-            x = a.x + outer * a.x_outer + middle * a.x_middle + inner * a.x_inner
-            out = a.out + outer * a.out_outer + middle * a.out_middle + inner * a.out_inner
+            x, out = _places(a, outer, middle, inner)
             if waiting:
                 row, waiting = row + size, waiting - 1
             elif a.turned:
                 row, waiting = spare + 3 * size, min(a.turned, end - unit, a.inner - inner) - 1
                 strides = a.x_stride, a.x_inner
                 read_turned((row, size), x, a.kind, strides, (a.columns, waiting + 1), scratch)
-            elif a.kind != F32 or a.x_stride != 4:
-                row = spare
-                read_row(row, a.columns, x, a.kind, a.x_stride, a.columns)
             else:
-                row = x
-            _normalise(a, row, out, row if a.turned else x + a.x_inner, spare, weight, bias)
+                row = _as_floats(a, x, a.columns, spare)
+            measures, coming = _measure(a, row, a.columns, out, spare), row if a.turned else x + a.x_inner
+            _normalise(a, spare if measures[3] else row, a.columns, out, coming, measures, weight, bias)
             inner += 1
             if inner == a.inner:
                 inner, middle = 0, middle + 1
                 if middle == a.middle:
                     middle, outer = 0, outer + 1
+
+    return kernel
+
+
+@inline
+def _read_piece(a: NormedRows, unit: int, target: int) -> tuple[int, int, int, int, int]:
+    """A piece as contiguous float32, its first column, their number, its place in `out`, and the next."""
+    row, piece = divmod(unit, (a.columns + PIECE - 1) // PIECE)
+    rest, inner = divmod(row, a.inner)
+    x, out = _places(a, rest // a.middle, rest % a.middle, inner)
+    start, columns = piece * PIECE, min(PIECE, a.columns - piece * PIECE)
+    x, out = x + start * a.x_stride, out + start * a.out_stride
+    return _as_floats(a, x, columns, target), start, columns, out, x + PIECE * a.x_stride
+
+
+def measure_pieces() -> Kernel:
+    def kernel(arguments: int, first: int, end: int, scratch: int) -> None:
+        a = read(NormedRows, arguments)
+        for unit in range(first, end):
+            piece, _, columns, _, coming = _read_piece(a, unit, scratch)
+            guess, offset, variance, shrunk = _measure(a, piece, columns, coming, scratch)
+            grown = 1 / SHRINK if shrunk else 1.0
+            put(float64, a.pieces + PIECE_BYTES * unit, (guess + offset) * grown)
+            put(float64, a.pieces + PIECE_BYTES * unit + 8, variance * grown * grown)
+
+    return kernel
+
+
+@inline
+def _combine(a: NormedRows, pieces: int) -> Measures:
+    """A row's variance is the mean of its pieces', plus the variance of their means."""
+    mean = variance = 0.0
+    for start in range(0, a.columns, PIECE):
+        mean += get(float64, pieces + start // PIECE * PIECE_BYTES) * min(PIECE, a.columns - start)
+    mean /= a.columns
+    for start in range(0, a.columns, PIECE):
+        at, share = pieces + start // PIECE * PIECE_BYTES, min(PIECE, a.columns - start) / a.columns
+        variance += (get(float64, at + 8) + (get(float64, at) - mean) ** 2) * share
+    shrunk = not variance < HUGE
+    if shrunk:
+        mean, variance = mean * SHRINK, variance * SHRINK * SHRINK
+    return float32(mean), mean - float32(mean), variance, shrunk
+
+
+def norm_pieces() -> Kernel:
+    """Scratch holds three pieces: of x, of the weight and of the bias."""
+
+    def kernel(arguments: int, first: int, end: int, scratch: int) -> None:
+        a = read(NormedRows, arguments)
+        measures = float32(0), 0.0, 0.0, False
+        for unit in range(first, end):
+            piece, start, columns, out, coming = _read_piece(a, unit, scratch)
+            if unit == first or not start:
+                measures = _combine(a, a.pieces + PIECE_BYTES * (unit - start // PIECE))
+            if measures[3]:
+                _shrink(piece, columns, scratch)
+            weight, bias = _vectors(a, start, columns, scratch + a.row_bytes)
+            _normalise(a, scratch if measures[3] else piece, columns, out, coming, measures, weight, bias)
 
     return kernel

@@ -25,6 +25,7 @@ from tritwise.backends.cpu.simd.floats import (
     magnitude_bits,
     read_row,
 )
+from tritwise.backends.cpu.simd.isa import LANES
 from tritwise.backends.cpu.simd.language import get, helper, inline, prefetch, put, read
 from tritwise.backends.cpu.simd.shuffles import HALF_BITS, MAX_ENTRY
 from tritwise.backends.cpu.simd.tile import MAX_MULTIPLIER, MULTIPLIER_FORM, NOTE_BYTES, RUN
@@ -49,6 +50,11 @@ from tritwise.backends.cpu.simd.vector import (
 
 PER_RUN, LIMBS, PER_TOKEN = range(3)
 LIMB_COUNT, LIMB_BASE = 3, 254.0
+
+# For dense weights. DEALT has each PAIR values as the even ones, then the odd. PAIRED is for values that
+# came as bfloat16, and has them so again in the first half of the row.
+PLAIN, DEALT, PAIRED = range(3)
+PAIR = 2 * LANES
 
 # A block's note. The first three are sums over a span, and count only in the span's last block.
 STEP = 0  # float32: what one unit of the integer sum is worth
@@ -106,18 +112,19 @@ def _normed_row(a: Source, row: int, at: int) -> None:
         rotate(at, a.columns, a.signs, a.rotation_block)
 
 
-def prepare_dense(lanes: int, hands: int) -> Kernel:
-    """float32 rows. With two `hands`, each 2 * `lanes` values are stored as the even ones, then the odd."""
-    pair = 2 * lanes
+def prepare_dense(form: int) -> Kernel:
+    """Rows of `padded` float32, each in that form."""
 
     def kernel(arguments: int, first: int, end: int, scratch: int) -> None:
         a = read(Source, arguments)
         for row in range(first, end):
             start = a.target + 4 * row * a.padded
             _normed_row(a, row, start)
-            if hands > 1:
-                for at in range(start, start + 4 * a.padded, 4 * pair):
-                    store(at, deal(load(float32, at, pair), hands, lanes))
+            for i in range(0, 0 if form == PLAIN else a.padded, PAIR):
+                if form == DEALT:
+                    store(start + 4 * i, deal(load(float32, start + 4 * i, PAIR), 2, LANES))
+                else:
+                    store(start + 2 * i, convert(load(int32, start + 4 * i, PAIR) >> 16, int16))
 
     return kernel
 

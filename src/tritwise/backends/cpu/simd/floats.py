@@ -7,10 +7,11 @@ from llvmlite import ir
 from ml_dtypes import bfloat16
 from numba import float32, int32, uint16, uint32
 
-from tritwise.backends.cpu.simd.isa import HAS_HALF
-from tritwise.backends.cpu.simd.language import I16, get, helper, inline, primitive, put
+from tritwise.backends.cpu.simd.isa import HAS_HALF, HAS_PAIRS
+from tritwise.backends.cpu.simd.language import I16, call_llvm, get, helper, inline, primitive, put
 from tritwise.backends.cpu.simd.vector import (
     Vec,
+    broadcast,
     cellwise,
     convert,
     fma,
@@ -69,10 +70,35 @@ from_half = _extend_half if HAS_HALF else _extend_half_by_bits
 to_half = _round_half if HAS_HALF else _round_half_by_bits
 
 
+class _Bfloat(ir.Type):
+    def _to_string(self) -> str:
+        return "bfloat"
+
+
+@primitive
+def _fma_pairs(_: Any, x: Any, y: Any, z: Any) -> Any:
+    """`fma` where each lane of x and y holds two bfloat16, and both products count. Subnormals are 0."""
+    pairs = ir.VectorType(_Bfloat(), 2 * z.lanes)
+
+    def apply(b: ir.IRBuilder, x: ir.Value, y: ir.Value, z: ir.Value) -> ir.Value:
+        name = "llvm.x86.avx512bf16.dpbf16ps.512"
+        return call_llvm(b, name, z.type, z, b.bitcast(x, pairs), b.bitcast(y, pairs))
+
+    return cellwise(broadcast(x, y, z), (x, y, z), apply)
+
+
+fma_pairs = _fma_pairs if HAS_PAIRS else fma  # no tile is paired then, but its branch is still compiled
+
+
 @inline
 def magnitude_bits(x: Vec) -> Vec:
     """Integers that order as |x| does, with infinity and then NaN on top."""
     return view(x, int32) & 0x7FFFFFFF
+
+
+@inline
+def size_of(kind: int) -> int:
+    return 4 if kind == F32 else 2
 
 
 @inline
@@ -148,9 +174,12 @@ def _store_some(address: int, kind: int, stride: int, count: int, x: Vec) -> Non
 @helper
 def read_row(target: int, padded: int, source: int, kind: int, stride: int, count: int) -> None:
     """Copy `count` values as float32, then zeros up to `padded`, a multiple of WIDTH."""
-    done = count // WIDTH * WIDTH if kind == F32 and stride == 4 else 0
+    done = count // WIDTH * WIDTH if stride == size_of(kind) else 0
     for i in range(0, done, WIDTH):
-        store(target + 4 * i, load(float32, source + 4 * i, WIDTH))
+        at = source + i * stride
+        store(
+            target + 4 * i, load(float32, at, WIDTH) if kind == F32 else widen(load(uint16, at, WIDTH), kind)
+        )
     for i in range(done, padded, WIDTH):
         store(target + 4 * i, load_floats(source + i * stride, kind, stride, count - i))
 

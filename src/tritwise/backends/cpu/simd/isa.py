@@ -60,3 +60,6 @@ LANES = ISA.lanes
 HAS_HALF = ISA.name != "generic" and not FEATURES.isdisjoint({"f16c", "neon"})  # float16 conversions
 HAS_GFNI = ISA.dot == "vpdpbusd" and "gfni" in FEATURES
 HAS_FIVES = ISA.name == "avx512-vnni" and {"avx512vbmi", "gfni"} <= FEATURES  # see fives.py
+
+# vdpbf16ps does two multiply-adds a lane at the rate of one. Only AMD's is known to be that fast.
+HAS_PAIRS = ISA.name == "avx512-vnni" and "avx512bf16" in FEATURES and CPU_NAME.startswith("znver")

@@ -6,7 +6,7 @@ by lane and broadcast as NumPy's do, so a column times a row is an outer product
 
 import operator
 from collections.abc import Callable, Iterable, Sequence
-from itertools import product
+from itertools import product, zip_longest
 from typing import Any
 
 from llvmlite import ir
@@ -74,7 +74,7 @@ def cellwise(result: Vec, operands: Sequence[Any], apply: Callable) -> tuple[Any
     return result(*kinds), emit
 
 
-def _broadcast(*operands: Any) -> Vec:
+def broadcast(*operands: Any) -> Vec:
     vecs = [kind for kind in operands if isinstance(kind, Vec)]
     sizes = zip(*((vec.rows, vec.columns, vec.lanes) for vec in vecs), strict=True)
     return Vec(vecs[0].dtype, *map(max, sizes))
@@ -87,7 +87,7 @@ def _suffix(vector: ir.Value) -> str:
 def _define_operator(name: str, real: str, signed: str, unsigned: str = "") -> None:
     def typer(left: Any, right: Any) -> Any:
         if isinstance(left, Vec) or isinstance(right, Vec):
-            return _broadcast(left, right)
+            return broadcast(left, right)
 
     def lower(context: Any, builder: ir.IRBuilder, signature: Any, values: Any) -> ir.Value:
         dtype = signature.return_type.dtype
@@ -242,24 +242,24 @@ def fma(_: Any, x: Any, y: Any, z: Any) -> Any:
     def apply(builder: ir.IRBuilder, *vectors: ir.Value) -> ir.Value:
         return call_llvm(builder, f"llvm.fmuladd.{_suffix(vectors[0])}", vectors[0].type, *vectors)
 
-    return cellwise(_broadcast(x, y, z), (x, y, z), apply)
+    return cellwise(broadcast(x, y, z), (x, y, z), apply)
 
 
 @primitive
 def maximum(_: Any, x: Any, y: Any) -> Any:
     """A NaN in x comes through, here and in `minimum`; one in y does not."""
-    return cellwise(_broadcast(x, y), (x, y), lambda b, x, y: b.select(_less(b, x, y), y, x))
+    return cellwise(broadcast(x, y), (x, y), lambda b, x, y: b.select(_less(b, x, y), y, x))
 
 
 @primitive
 def minimum(_: Any, x: Any, y: Any) -> Any:
-    return cellwise(_broadcast(x, y), (x, y), lambda b, x, y: b.select(_less(b, y, x), y, x))
+    return cellwise(broadcast(x, y), (x, y), lambda b, x, y: b.select(_less(b, y, x), y, x))
 
 
 @primitive
 def where_less(_: Any, x: Any, y: Any, then: Any, otherwise: Any) -> Any:
     """np.where(x < y, then, otherwise). Scalars take the type of x."""
-    result = _broadcast(x, y, then, otherwise).like(then.dtype if isinstance(then, Vec) else None)
+    result = broadcast(x, y, then, otherwise).like(then.dtype if isinstance(then, Vec) else None)
     return cellwise(result, (x, y, then, otherwise), lambda b, x, y, *pair: b.select(_less(b, x, y), *pair))
 
 
@@ -366,3 +366,19 @@ def sum_of(_: Any, vec: Any) -> Any:
 @primitive
 def max_of(_: Any, vec: Any) -> Any:
     return _fold(vec, lambda builder, x, y: builder.select(_less(builder, x, y), y, x))
+
+
+@primitive
+def sums_of(_: Any, vec: Any) -> Any:
+    """The `sum_of` each float32 cell, bit for bit, side by side in a row of as few vectors as hold them."""
+    result = Vec(vec.dtype, 1, -(-vec.rows * vec.columns // vec.lanes), vec.lanes)
+
+    def emit(context: Any, builder: ir.IRBuilder, signature: Any, values: Any) -> ir.Value:
+        cells, half = [builder.extract_value(values[0], i) for i in range(vec.rows * vec.columns)], vec.lanes
+        while half := half // 2:  # two vectors of sums become one, in which each has half as many terms
+            orders = [[i for i in range(2 * vec.lanes) if i & half == side] for side in (0, half)]
+            pairs = zip_longest(cells[::2], cells[1::2])
+            cells = [builder.fadd(*(shuffle(builder, a, order, b) for order in orders)) for a, b in pairs]
+        return gather(builder, cells)
+
+    return result(vec), emit
