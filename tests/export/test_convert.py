@@ -1,8 +1,13 @@
 import copy
+import errno
+import os
+import sys
 from dataclasses import replace
+from unittest.mock import Mock
 
 import gguf
 import numpy as np
+import psutil
 import pytest
 import torch
 
@@ -246,6 +251,24 @@ def test_nothing_is_overwritten_or_left_behind(out):
     for path, message in (out.parent, "not a file"), (out.parent / "no" / "x.gguf", "does not exist"):
         with pytest.raises(tw.ArgumentError, match=message):
             tw.convert(model, path, overwrite=True)
+
+
+def test_a_full_disk_is_named_and_leaves_nothing(out, monkeypatch):
+    monkeypatch.setattr(os, "fsync", Mock(side_effect=OSError(errno.ENOSPC, "No space left")))
+    with pytest.raises(OSError, match=r"No space left.*out\.gguf'$"):
+        tw.convert(random_model("llama", "ternary"), out)
+    assert not list(out.parent.iterdir())
+
+
+@pytest.mark.skipif(sys.platform == "darwin", reason="psutil cannot list maps there")
+def test_a_source_is_unmapped_before_it_is_replaced_as_windows_demands(out, monkeypatch):
+    write_gguf(random_model("llama"), out, "F16")
+    mapped = []
+    monkeypatch.setattr(
+        os, "replace", lambda *_: mapped.extend(each.path for each in psutil.Process().memory_maps())
+    )
+    tw.convert(out, out, overwrite=True)
+    assert mapped and str(out) not in mapped
 
 
 def test_the_command(tmp_path, out, capsys):

@@ -136,6 +136,7 @@ def test_a_model_without_a_tokenizer_runs_on_ids():
         (lambda m: m.chat([{"role": "user", "content": "a" * 231}]), "250 tokens.*200"),
         (lambda m: m.logits([1] * 201), "201 tokens.*200"),
         (lambda m: m.chat([{"role": "user", "content": "a"}], thinking="no"), "thinking is 'no'"),
+        (lambda m: m.stream("a" * 1_000_000), "over 400 tokens.*200"),
         (lambda m: m.stream("a" * 2_000_000), "over 1048576 characters.*200"),
         (lambda m: m.generate(""), "empty"),
         (lambda m: m.logits([1, 264]), "264.*0 to 263"),

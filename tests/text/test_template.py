@@ -53,6 +53,16 @@ def test_openai_spellings_give_the_same_prompt():
     assert template.render(respelled, TOOLS) == template.render(CONVERSATION, TOOLS)
 
 
+def test_arguments_that_are_empty_or_not_json():
+    def render(arguments):
+        call = {"function": {"name": "weather", "arguments": arguments}}
+        return published("Qwen3.5-4B").render([*HI, {"role": "assistant", "tool_calls": [call]}])
+
+    assert render("") == render({})
+    with pytest.raises(ArgumentError, match="call of 'weather' are not a JSON object"):
+        render("{oops")
+
+
 def test_nothing_in_a_message_or_a_tool_becomes_a_special_token():
     template = published("Qwen-Qwen3-0.6B")
 

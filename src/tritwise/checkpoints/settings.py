@@ -96,6 +96,15 @@ def unknown_setting(key: str) -> Problem:
 
 
 def read_settings(path: Path) -> Settings:
+    return Settings(_read_object(path))
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    """The object in an optional file."""
+    return _read_object(path) if path.is_file() else {}
+
+
+def _read_object(path: Path) -> dict[str, Any]:
     with blaming(path):
         first_bytes(path)
         if (size := path.stat().st_size) > MAX_JSON_BYTES:
@@ -106,7 +115,7 @@ def read_settings(path: Path) -> Settings:
             raise Problem(f"it is not valid JSON ({error})") from None
         if not isinstance(values, dict):
             raise Problem("it must hold a JSON object")
-    return Settings(values)
+    return values
 
 
 def yarn_magnitude(factor: float, strength: float = 1.0) -> float:

@@ -4,6 +4,7 @@ import os
 import secrets
 import struct
 from collections.abc import Iterable, Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, BinaryIO, NamedTuple
 
@@ -40,14 +41,7 @@ def write_gguf(path: Path, keys: Mapping[str, Any], tensors: Iterable[Encoded], 
     partial = path.with_name(f"{path.name[:40]}.{secrets.token_hex(4)}.partial")
     try:
         with partial.open("xb+") as file:
-            table = []
-            for name, shape, kind, data in tensors:
-                place = struct.pack(
-                    f"<I{len(shape)}QIQ", len(shape), *shape[::-1], TYPE_IDS[kind], file.tell()
-                )
-                table.append(_string(name) + place)
-                file.write(data if isinstance(data, bytes) else data.reshape(-1).view(np.uint8).data)
-                file.write(bytes(-file.tell() % ALIGNMENT))
+            table = [_append(file, *tensor) for tensor in tensors]
             header = bytearray(MAGIC + struct.pack("<IQQ", VERSION, len(table), len(keys)))
             for key, value in keys.items():
                 number, data = _value(value)
@@ -57,8 +51,21 @@ def write_gguf(path: Path, keys: Mapping[str, Any], tensors: Iterable[Encoded], 
             file.flush()
             os.fsync(file.fileno())
         _publish(partial, path, overwrite)
+    except OSError as error:
+        if error.errno and error.filename in (None, str(partial)):  # a full disk names no file
+            raise OSError(error.errno, error.strerror, str(path)) from None
+        raise
     finally:
-        partial.unlink(missing_ok=True)
+        with suppress(OSError):
+            partial.unlink()
+
+
+def _append(file: BinaryIO, name: str, shape: tuple[int, ...], kind: str, data: bytes | np.ndarray) -> bytes:
+    """Gives the table's entry. `data` must not outlive this: Windows replaces no file that is mapped."""
+    place = struct.pack(f"<I{len(shape)}QIQ", len(shape), *shape[::-1], TYPE_IDS[kind], file.tell())
+    file.write(data if isinstance(data, bytes) else data.reshape(-1).view(np.uint8).data)
+    file.write(bytes(-file.tell() % ALIGNMENT))
+    return _string(name) + place
 
 
 def _prepend(file: BinaryIO, header: bytes) -> None:

@@ -34,6 +34,7 @@ Tools = Sequence[Mapping[str, Any]] | None
 
 CONTINUATION_TOKENS = 256  # raw text need never end by itself
 MAX_CHARACTERS_PER_TOKEN = 32
+PIECE_CHARACTERS = 1 << 17
 
 
 class ContextError(ArgumentError):
@@ -215,11 +216,15 @@ class Model:
         return ids
 
     def check_length(self, text: str) -> None:
+        """Refuse what is far too long piece by piece, since tokenizing takes 200 bytes for each token."""
+        context, tokens = self.config.context, 0
+        refusal = "The prompt has over {}, but the context holds {} tokens. Shorten it."
         if len(text) > self.max_characters:
-            raise ContextError(
-                f"The prompt has over {self.max_characters} characters, but the context holds "
-                f"{self.config.context} tokens. Shorten it."
-            )
+            raise ContextError(refusal.format(f"{self.max_characters} characters", context))
+        for end in range(PIECE_CHARACTERS, len(text), PIECE_CHARACTERS):
+            tokens += len(self.tokenize(text[end - PIECE_CHARACTERS : end]))
+            if tokens > 2 * context:  # the cuts add a few
+                raise ContextError(refusal.format(f"{2 * context} tokens", context))
 
     def _ids(self, tokens: Any) -> list[int]:
         ids = tokens.tolist() if hasattr(tokens, "tolist") else tokens

@@ -7,8 +7,8 @@ from typing import Any
 
 from tritwise.checkpoints.checkpoint import Checkpoint
 from tritwise.checkpoints.problems import brief
+from tritwise.checkpoints.settings import read_json
 from tritwise.errors import ArgumentError, ModelError
-from tritwise.text.folder import read_json
 
 MAX_STOPS = 64
 MAX_STOP_LENGTH = 1024

@@ -1,9 +1,9 @@
 """Tools for a model whose chat template has no place for them: they are written into the messages."""
 
 import json
-from contextlib import suppress
 from typing import Any
 
+from tritwise.text.template import text_of, with_parsed_arguments
 from tritwise.text.tokenizer import Tokenizer
 
 INSTRUCTIONS = """You can call these functions, each given as a line of JSON:
@@ -42,12 +42,9 @@ def with_tools_as_text(
 
 
 def _text(message: dict[str, Any]) -> str:
-    content = message.get("content", "")
-    return content if isinstance(content, str) else "".join(part["text"] for part in content)
+    return text_of(message.get("content", ""))
 
 
 def _call_text(call: dict[str, Any]) -> str:
-    function = dict(call["function"])
-    with suppress(TypeError, ValueError, RecursionError):
-        function["arguments"] = json.loads(function["arguments"])
+    function = with_parsed_arguments(call)["function"]
     return f"<tool_call>\n{json.dumps(function, ensure_ascii=False)}\n</tool_call>"

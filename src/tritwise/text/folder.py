@@ -1,26 +1,12 @@
 """The tokenizer of a Hugging Face folder: tokenizer.json and the files beside it."""
 
-import json
 from pathlib import Path
 from typing import Any
 
 import tokenizers
 
-from tritwise.errors import ModelError
+from tritwise.checkpoints.settings import read_json
 from tritwise.text.tokenizer import Tokenizer
-
-
-def read_json(path: Path) -> dict[str, Any]:
-    """The object in an optional file."""
-    if not path.is_file():
-        return {}
-    try:
-        content = json.loads(path.read_bytes())
-    except (ValueError, RecursionError, OSError) as error:
-        raise ModelError(f"{path} is not valid JSON ({error}). Download it again.") from None
-    if not isinstance(content, dict):
-        raise ModelError(f"{path} should hold a JSON object. Download it again.")
-    return content
 
 
 def tokenizer_from_folder(folder: Path) -> Tokenizer:

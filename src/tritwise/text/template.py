@@ -1,7 +1,7 @@
 """From a conversation to the text of a prompt."""
 
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from functools import lru_cache
 from typing import Any
@@ -43,6 +43,11 @@ class ChatTemplate:
         except TritwiseError:
             raise
         except Exception as error:  # a template is a program, and can fail in any way
+            for name in _calls_without_object(variables["messages"]):
+                raise ArgumentError(
+                    f"The arguments in an earlier call of {name!r:.60} are not a JSON object, which the "
+                    "model's chat template needs."
+                ) from error
             raise ModelError(f"The model's chat template failed: {error!s:.200}") from error
 
     def reply_form(self, prompt: str, tools: Any = None) -> ReplyForm:
@@ -67,11 +72,14 @@ class ChatTemplate:
             raise ArgumentError(f"A message's role is {role!r:.60}, but must be one of {', '.join(ROLES)}.")
         content = message.get("content")
         plain = {name: value for name, value in message.items() if value is not None}
-        plain |= {"role": role, "content": "" if content is None and role == "assistant" else _text(content)}
+        plain |= {
+            "role": role,
+            "content": "" if content is None and role == "assistant" else text_of(content),
+        }
         if calls := plain.get("tool_calls"):
             if not isinstance(calls, list | tuple):
                 raise DTypeError(f"tool_calls must be a list, but is {calls!r:.60}.")
-            plain["tool_calls"] = [_with_parsed_arguments(call) for call in calls]
+            plain["tool_calls"] = [with_parsed_arguments(call) for call in calls]
         # The assistant writes tags such as <think> itself, and a system prompt may teach them.
         return self._quoted(plain, tags=role in ("user", "tool"))
 
@@ -93,7 +101,7 @@ class ChatTemplate:
         raise DTypeError(f"Messages and tools may hold only what JSON can, but got {type(value).__name__}.")
 
 
-def _text(content: Any) -> str:
+def text_of(content: Any) -> str:
     if isinstance(content, str):
         return content
     if isinstance(content, list | tuple) and all(
@@ -113,11 +121,17 @@ def _checked_tools(tools: Any) -> Sequence[Any]:
     return tools
 
 
-def _with_parsed_arguments(call: Any) -> Any:
+def with_parsed_arguments(call: Any) -> Any:
     """OpenAI's clients send a call's arguments as JSON text, where templates expect an object."""
     with suppress(TypeError, KeyError, ValueError, RecursionError):
-        return {
-            **call,
-            "function": {**call["function"], "arguments": json.loads(call["function"]["arguments"])},
-        }
+        text = call["function"]["arguments"]
+        return {**call, "function": {**call["function"], "arguments": {} if text == "" else json.loads(text)}}
     return call
+
+
+def _calls_without_object(messages: list[dict[str, Any]]) -> Iterator[Any]:
+    for message in messages:
+        for call in message.get("tool_calls") or ():
+            match call:
+                case {"function": {"name": name, "arguments": given}} if not isinstance(given, dict):
+                    yield name
