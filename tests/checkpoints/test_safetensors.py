@@ -174,6 +174,7 @@ def test_older_spelling_of_rope_and_a_byte_order_mark(qwen, tmp_path):
         ({"num_key_value_heads": 3}, "evenly"),
         ({"num_hidden_layers": 10**9}, "blk.2."),
         ({"rope_parameters": YARN | {"rope_type": "longrope"}}, "longrope"),
+        ({"rope_scaling": {"rope_type": "linear", "factor": 2.0}}, "hides the rope_theta"),
         ({"rope_parameters": YARN | {"mscale": 0.7}}, "mscale"),
         ({"quantization_config": {"quant_method": "gptq"}}, "gptq"),
         ({"quantization_config": {"quant_method": "bitnet", "use_rms_norm": True}}, "use_rms_norm"),

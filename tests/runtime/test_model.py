@@ -183,3 +183,11 @@ def test_recommended_sampling(tmp_path):
     assert from_folder(do_sample=False, temperature=0.6).temperature == 0
     with pytest.raises(tw.ModelError, match="top_p"):
         from_folder(top_p=7)
+
+
+def test_a_perplexity_that_is_not_finite_is_an_error():
+    checkpoint = random_checkpoint(TINY, "f32")
+    gain = checkpoint.tensors["output_norm.weight"]
+    huge = {"output_norm.weight": replace(gain, read=lambda: gain.read() * 1e6)}
+    with pytest.raises(tw.ModelError, match="not finite"):
+        tw.Model(replace(checkpoint, tensors=checkpoint.tensors | huge), "reference").perplexity([1, 2, 3])

@@ -102,6 +102,23 @@ def test_tool_calls_in_both_spellings():
 
 
 @pytest.mark.parametrize(
+    ("schema", "value"),
+    [
+        ({"enum": ["1", "2"]}, "1"),
+        ({"oneOf": [{"const": "1"}]}, "1"),
+        ({"anyOf": [{"$ref": "#/$defs/Size"}, {"type": "null"}]}, "1"),
+        ({"enum": [1, 2]}, 1),
+        ({"$ref": "#/properties/a"}, 1),
+    ],
+)
+def test_a_parameter_that_is_text_stays_text(schema, value):
+    tools = {"f": {"parameters": {"properties": {"a": schema}, "$defs": {"Size": {"type": "string"}}}}}
+    assert parse_tool_call("<function=f><parameter=a>1</parameter></function>", tools).arguments == {
+        "a": value
+    }
+
+
+@pytest.mark.parametrize(
     "rest",
     [
         '{"name": "add", "argum',

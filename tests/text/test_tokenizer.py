@@ -124,6 +124,26 @@ def test_a_sentence_piece_folder_whose_special_tokens_are_normalised(tmp_path):
     assert tokenizer.decode(tokenizer.encode(tokenizer.quote("a </s> b"))) == "a </s> b"
 
 
+def test_what_transformers_keeps_outside_tokenizer_json(tmp_path):
+    from transformers import AutoTokenizer
+
+    shutil.copy(smollm_folder() / "tokenizer.json", tmp_path)
+    settings = json.loads((smollm_folder() / "tokenizer_config.json").read_bytes())
+    listed = settings["added_tokens_decoder"]
+    listed["49152"] = listed["2"] | {"content": "<think>", "special": False}
+    listed["2"]["rstrip"] = True
+    settings |= {"eos_token": "<|stop|>", "additional_special_tokens": ["<|extra|>"]}
+    (tmp_path / "tokenizer_config.json").write_text(json.dumps(settings))
+    theirs, text = AutoTokenizer.from_pretrained(tmp_path), "a<think><|im_end|> b<|extra|><|stop|>"
+    ours = tokenizer_from_folder(tmp_path)
+    assert ours.encode(text) == theirs.encode(text) and theirs.eos_token_id in ours.stops
+    assert ours.decode(ours.encode(text)) == "a<think>b"
+
+    theirs.chat_template = {"default": "a", "tool_use": "b"}
+    theirs.save_pretrained(tmp_path / "saved")
+    assert tokenizer_from_folder(tmp_path / "saved").templates == theirs.chat_template
+
+
 def test_files_saved_on_windows_give_the_same_prompt(tmp_path):
     folder = tmp_path / "mes modèles"
     folder.mkdir()

@@ -140,6 +140,10 @@ def _config(keys: Settings, model_type: str, family: str, per_token: bool) -> Co
     head_dim = keys.size("head_dim", 256 if hybrid else 128 if is_qwen else max(1, width // heads))
     context = keys.size("max_position_embeddings", 32768 if is_qwen else 2048)
     rope = keys.section("rope_scaling" if keys.values.get("rope_scaling") else "rope_parameters")
+    if "rope_theta" in keys.section("rope_parameters") and not ("rope_theta" in rope or "rope_theta" in keys):
+        raise keys.wrong(
+            "rope_scaling", "that hides the rope_theta in rope_parameters. Move its settings there"
+        )
     layers = keys.size("num_hidden_layers")
     if hybrid:
         turned = rope.number("partial_rotary_factor", keys.number("partial_rotary_factor", 0.25))

@@ -15,6 +15,7 @@ from tritwise.checkpoints.stored import Stored
 from tritwise.plan import Rule
 
 CONFIG = "config.json"
+TEMPLATE_FILES = {"default": "chat_template.jinja", "tool_use": "additional_chat_templates/tool_use.jinja"}
 ROTATION_MANIFESTS = "hadamard*.json"
 MODULES = {EMBEDDING: "token_embd", "model.norm": "output_norm", HEAD: "output"}
 LAYER_MODULES = {

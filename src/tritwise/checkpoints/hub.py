@@ -12,7 +12,7 @@ import huggingface_hub as hub  # loads its parts on first use
 
 from tritwise.checkpoints.choice import choose
 from tritwise.checkpoints.hf_config import describe
-from tritwise.checkpoints.hf_model import CONFIG
+from tritwise.checkpoints.hf_model import CONFIG, TEMPLATE_FILES
 from tritwise.checkpoints.problems import Problem
 from tritwise.checkpoints.safetensors_files import INDEX, shard_names
 from tritwise.errors import ModelError
@@ -32,7 +32,7 @@ COMPANIONS = (
     "tokenizer.json",
     "tokenizer_config.json",
     "special_tokens_map.json",
-    "chat_template.jinja",
+    *TEMPLATE_FILES.values(),
     "hadamard_packing.json",  # marks float weights as rotated, so that they are refused
 )
 NAME = re.compile(

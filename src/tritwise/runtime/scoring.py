@@ -1,10 +1,11 @@
 """How well a model predicts given tokens."""
 
-from math import exp
+import sys
+from math import exp, log
 
 import numpy as np
 
-from tritwise.errors import ArgumentError
+from tritwise.errors import ArgumentError, ModelError
 from tritwise.runtime.engine import Engine
 
 
@@ -32,7 +33,9 @@ def perplexity(engine: Engine, tokens: list[int], window: int, leading: list[int
         end = min(start + window - len(prefix), len(tokens) - 1)
         total += _log_likelihood(engine, prefix + tokens[start : end + 1], len(prefix))
         start = end
-    return exp(-total / (len(tokens) - 1))
+    if not (loss := -total / (len(tokens) - 1)) < log(sys.float_info.max):
+        raise ModelError("The perplexity is not finite, so the model's weights are probably damaged.")
+    return exp(loss)
 
 
 def _log_likelihood(engine: Engine, tokens: list[int], first: int) -> float:

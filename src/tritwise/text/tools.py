@@ -2,6 +2,9 @@
 
 import json
 from collections.abc import Mapping
+from contextlib import suppress
+from functools import reduce
+from operator import getitem
 from typing import Any
 
 from tritwise.text.reply import ToolCall
@@ -40,11 +43,19 @@ _PYTHON = {"True": "true", "False": "false", "None": "null"}  # as templates pri
 
 
 def _is_text(function: Any, key: str) -> bool:
-    try:
-        schema = function["parameters"]["properties"][key]
-        return any("string" in choice.get("type", ()) for choice in schema.get("anyOf", [schema]))
-    except (TypeError, KeyError, AttributeError):
-        return False
+    """Whether the parameter's schema allows a string, by its type, its values or what it refers to."""
+    with suppress(TypeError, KeyError, AttributeError):
+        root = function["parameters"]
+        schemas, followed = [root["properties"][key]], set()
+        for schema in schemas:
+            values = [*schema.get("enum", ()), schema.get("const")]
+            if "string" in schema.get("type", ()) or any(isinstance(each, str) for each in values):
+                return True
+            schemas += [each for word in ("anyOf", "oneOf", "allOf") for each in schema.get(word, ())]
+            if (reference := schema.get("$ref")) and reference not in followed:
+                followed.add(reference)
+                schemas.append(reduce(getitem, reference.split("/")[1:], root))
+    return False
 
 
 def _json(text: str, default: Any = None) -> Any:
