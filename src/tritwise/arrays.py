@@ -128,7 +128,7 @@ def check_writable(out: Array) -> None:
             return
     elif is_tensor(out) and out.is_contiguous():
         return
-    view = _footprint(out)[1]
+    view = footprint(out)[1]
     reach = view.itemsize
     for stride, length in sorted(zip(map(abs, view.strides), view.shape, strict=True)):
         if length > 1 and stride < reach and view.size:
@@ -139,7 +139,7 @@ def check_writable(out: Array) -> None:
 def overlaps(a: Array, b: Array) -> bool:
     """Whether two arrays on one device have a byte in common."""
     if type(a) is not np.ndarray:
-        (a_home, a), (b_home, b) = _footprint(a), _footprint(b)
+        (a_home, a), (b_home, b) = footprint(a), footprint(b)
         if a_home is not b_home:
             return False
     elif a.base is None and b.base is None:  # each owns its memory
@@ -152,12 +152,12 @@ def overlaps(a: Array, b: Array) -> bool:
 
 def same_view(a: Array, b: Array) -> bool:
     """Whether two overlapping arrays of one shape and type are the same, element for element."""
-    a, b = _footprint(a)[1], _footprint(b)[1]
+    a, b = footprint(a)[1], footprint(b)[1]
     steps = zip(a.shape, a.strides, b.strides, strict=True)
     return a.ctypes.data == b.ctypes.data and all(n == 1 or s == t for n, s, t in steps)
 
 
-def _footprint(array: Array) -> tuple[object, np.ndarray]:
+def footprint(array: Array) -> tuple[object, np.ndarray]:
     """An address space, and a NumPy array with the same place in it. Its elements must not be touched."""
     if type(array) is np.ndarray:
         return None, array

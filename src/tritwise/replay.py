@@ -1,4 +1,4 @@
-"""Lets a CPU call skip checks that an earlier call with the same shapes, strides and types passed.
+"""Lets a call skip checks that an earlier call with the same shapes, strides and types passed.
 
 For a few rows, checking the arguments and viewing tensors as arrays takes longer than the kernel does.
 """
@@ -35,12 +35,14 @@ def _form(value: Any) -> tuple[Hashable, int]:
         return (value.shape, value.strides, value.dtype), address_of(value)
     if kind is PackedMatrix:
         return value.packed.form
-    if (kind in _tensor_types or _is_plain_tensor(kind)) and value.is_cpu and not value.is_neg():
+    if (kind in _tensor_types or _is_plain_tensor(kind)) and not value.is_neg():
         try:
             if (at := value.data_ptr()) and not (
                 value.requires_grad and sys.modules["torch"].is_grad_enabled()
             ):
-                return (value.shape, value.stride(), value.dtype), at
+                if value.is_cpu:
+                    return (value.shape, value.stride(), value.dtype), at
+                return (value.shape, value.stride(), value.dtype, value.device, at % 16), at
         except RuntimeError:  # it has no strides or no storage
             pass
     return None, 0
@@ -87,7 +89,9 @@ def remember(key: Hashable, replay: Replay | None, x: Any, w: Any, bias: Any, ou
     return result
 
 
-def _allocator(result: Any, y: ndarray) -> Callable[[], Any]:
+def _allocator(result: Any, y: Any) -> Callable[[], Any]:
+    if type(y) is not ndarray:
+        return partial(sys.modules["torch"].empty, y.shape, dtype=y.dtype, device=y.device)
     empty = partial(np.empty, y.shape, y.dtype)
     if type(result) is ndarray:
         return empty
@@ -100,10 +104,11 @@ def _allocator(result: Any, y: ndarray) -> Callable[[], Any]:
         return partial(torch.empty, *y.shape, dtype=result.dtype, device=result.device)
 
 
-def _clashes(operand: Any, y: ndarray) -> range:
+def _clashes(operand: Any, y: Any) -> range:
     if operand is None or type(operand) is PackedMatrix:
         return range(0)
+    views = [arrays.footprint(arrays.locate(each, "an operand")[1])[1] for each in (operand, y)]
     (low, high), (y_low, y_high) = (
-        [bound - address_of(array) for bound in byte_bounds(array)] for array in (arrays.to_host(operand), y)
+        [bound - address_of(view) for bound in byte_bounds(view)] for view in views
     )
     return range(low - y_high + 1, high - y_low)

@@ -14,7 +14,7 @@ from tritwise.step import Result, Step
 
 Array = Any  # a back end's own array: NumPy's on the CPU, a tensor on CUDA, else a DeviceArray
 
-# Runs a kernel again on (x, out, bias, weights) at these addresses in host memory, on as many threads.
+# Runs a kernel again on (x, out, bias, weights) at these addresses, on as many threads.
 Replay = Callable[[int, int, int, int], None]
 
 # int8_per_token sums a whole row in int32, and a term is at most 128 * 3 for codes of 1 or 2 bits.
@@ -73,7 +73,7 @@ class Backend(ABC):
     """One device. `ops.py` has checked the arguments of the kernels, and no dimension is 0.
 
     Arrays are float32, float16 or bfloat16, each operand on its own, with any strides. `out` has the
-    type of `x`. A kernel that runs on the host may return a `Replay` of itself.
+    type of `x`. A kernel on arrays or tensors may return a `Replay` of itself.
     """
 
     name: str  # what users pass as `device`
