@@ -53,6 +53,14 @@ def test_packed_weights_in_shards(open_device, rule, m):
     require_product(out, x, host, rule, bias)
 
 
+@pytest.mark.parametrize(("m", "n"), [(3, 2300), (70, 20), (130, 1100)])
+def test_a_real_gpu_picks_its_kernel_by_shape_and_strides(open_device, m, n):
+    device, x, w = open_device(card=True), normal(m, 200), normal(200, n)
+    rows, packed = tw.to_device(x, device), tw.quantize(w.T)
+    require_close(tw.matmul(rows, tw.to_device(w, device)), kernels.linear(x, w.T))
+    require_product(tw.linear(rows, packed.to(device), activations="int8"), x, packed.coded(), "int8")
+
+
 def test_dense_products_in_pieces(open_device):
     device = open_device(LOW)
     x, w, bias = normal(4, 2, 96), normal(2, 128, 96, dtype=bfloat16), normal(128)

@@ -1,5 +1,6 @@
 """The WebGPU back end."""
 
+from functools import partial
 from math import prod
 from typing import Any
 
@@ -8,9 +9,10 @@ import numpy as np
 from tritwise.backends.base import Backend, Program
 from tritwise.backends.webgpu import linear, matrix, norm
 from tritwise.backends.webgpu.array import WebGpuArray, contiguous_strides
-from tritwise.backends.webgpu.gpu import Gpu
+from tritwise.backends.webgpu.gpu import Buffer, Gpu
 from tritwise.backends.webgpu.program import WebGpuProgram
 from tritwise.backends.webgpu.shaders import Shaders
+from tritwise.backends.webgpu.tape import Tapes
 from tritwise.coded import CodedMatrix
 from tritwise.machine import available_memory
 from tritwise.plan import Plan, Rule
@@ -23,6 +25,7 @@ class WebGpuBackend(Backend):
 
     def __init__(self, name: str, gpu: Gpu) -> None:
         self.name, self.gpu, self.shaders = name, gpu, Shaders(gpu)
+        self.tapes = Tapes(self.shaders)
 
     def describe(self) -> str:
         subgroups = "subgroups" if self.gpu.subgroups else "no subgroups"
@@ -34,13 +37,13 @@ class WebGpuBackend(Backend):
 
     def empty(self, shape: tuple[int, ...], dtype: Any) -> WebGpuArray:
         shape, dtype = tuple(shape), np.dtype(dtype)
-        buffer = self.gpu.allocate(prod(shape) * dtype.itemsize)
-        return WebGpuArray(self, buffer, 0, shape, contiguous_strides(shape, dtype.itemsize), dtype)
+        return self._array(self.gpu.borrow(prod(shape) * dtype.itemsize), shape, dtype)
 
     def upload(self, array: np.ndarray) -> WebGpuArray:
-        result = self.empty(array.shape, array.dtype)
-        self.gpu.write(result.buffer, np.ascontiguousarray(array))
-        return result
+        return self._array(self.gpu.upload(array), array.shape, array.dtype)
+
+    def _array(self, buffer: Buffer, shape: tuple[int, ...], dtype: np.dtype) -> WebGpuArray:
+        return WebGpuArray(self, buffer, 0, shape, contiguous_strides(shape, dtype.itemsize), dtype)
 
     def download(self, array: WebGpuArray) -> np.ndarray:
         if not array.size:
@@ -63,20 +66,26 @@ class WebGpuBackend(Backend):
     def packed_linear(
         self, x: WebGpuArray, w: matrix.GpuMatrix, bias: Any, rule: Rule, out: WebGpuArray
     ) -> None:
-        self.gpu.run(linear.packed_linear(self.shaders, x, w, bias, rule, out))
+        call = partial(linear.packed_linear, self.shaders, x, w, bias, rule, out)
+        weights = [buffer for shard in w.shards for buffer in (shard.codes, shard.scales)]
+        self.tapes.run((w.layout, rule), (x, bias, out), call, weights)
 
     def dense_linear(self, x: WebGpuArray, w: WebGpuArray, bias: Any, out: WebGpuArray) -> None:
-        self.gpu.run(linear.dense_linear(self.shaders, x, w, bias, out))
+        self.tapes.run(
+            "dense", (x, w, bias, out), partial(linear.dense_linear, self.shaders, x, w, bias, out)
+        )
 
     def matmul(self, a: WebGpuArray, b: WebGpuArray, out: WebGpuArray, accumulate: bool) -> None:
-        self.gpu.run(
-            linear.dense_linear(self.shaders, a, b.T, None, out, linear.Fusion(accumulate=accumulate))
+        fusion = linear.Fusion(accumulate=accumulate)
+        self.tapes.run(
+            fusion, (a, b, out), lambda: linear.dense_linear(self.shaders, a, b.T, None, out, fusion)
         )
 
     def norm(
         self, x: WebGpuArray, weight: Any, bias: Any, eps: float, center: bool, out: WebGpuArray
     ) -> None:
-        self.gpu.run(norm.norm(self.shaders, x, weight, bias, eps, center, out))
+        call = partial(norm.norm, self.shaders, x, weight, bias, eps, center, out)
+        self.tapes.run((eps, center), (x, weight, bias, out), call)
 
     def compile(self, plan: Plan) -> Program:
         self.require(plan)

@@ -1,6 +1,7 @@
 """One open WebGPU device: its buffers and its queue, with failures turned into DeviceError."""
 
 import threading
+from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
@@ -16,6 +17,7 @@ from tritwise.errors import DeviceError
 
 Buffer: TypeAlias = wgpu.GPUBuffer
 Usage = wgpu.BufferUsage
+STORAGE = Usage.STORAGE | Usage.COPY_SRC | Usage.COPY_DST
 
 DEFAULT_LIMITS = {  # what every WebGPU device must offer
     "max-buffer-size": 256 << 20,
@@ -29,6 +31,7 @@ DEFAULT_LIMITS = {  # what every WebGPU device must offer
 }
 LARGEST_BINDING = 1 << 31  # shaders address elements with i32
 TRANSFER_BYTES = 32 << 20  # uploads and downloads are staged in pieces of this size
+SPARES, LARGEST_SPARE = 3, 256 << 20  # buffers of dropped results that are kept for the next
 SUBMISSIONS_AHEAD = 256  # each holds on to its buffers until it has run
 
 
@@ -61,6 +64,7 @@ class Gpu:
         self._helper = ThreadPoolExecutor(1, "tritwise-webgpu")
         self._awaited = 0
         self._staging: dict[int, Buffer] = {}
+        self._spares: deque[Buffer] = deque(maxlen=SPARES)
         self._recording: list[Dispatch] | None = None
 
     @contextmanager
@@ -82,8 +86,25 @@ class Gpu:
                 ) from error
             raise
 
-    def allocate(self, nbytes: int, usage: int = Usage.STORAGE | Usage.COPY_SRC | Usage.COPY_DST) -> Buffer:
+    def allocate(self, nbytes: int, usage: int = STORAGE) -> Buffer:
         """A buffer of zeros, padded to whole vectors."""
+        if nbytes > TRANSFER_BYTES:
+            self._spares.clear()
+        return self._create(nbytes, usage)
+
+    def borrow(self, nbytes: int) -> Buffer:
+        """A buffer for a result, holding anything. A large new one takes far longer than a kernel does."""
+        if nbytes > LARGEST_SPARE:
+            return self.allocate(nbytes)
+        size = round_up(max(nbytes, 1), 16)
+        with suppress(IndexError):  # loans end at any moment, in any thread
+            for _ in range(len(self._spares)):
+                if (spare := self._spares.popleft()).size == size:
+                    return native.Loan(spare, self._spares)
+                self._spares.append(spare)
+        return native.Loan(self._create(nbytes, STORAGE), self._spares)
+
+    def _create(self, nbytes: int, usage: int) -> Buffer:
         if nbytes > self.buffer_limit:
             raise DeviceError(
                 f"{nbytes:,} bytes exceed the largest buffer of {self.adapter}, {self.buffer_limit:,}. "
@@ -146,7 +167,7 @@ class Gpu:
             if reads and staging is None:
                 staging = self.allocate(size, Usage.MAP_READ | Usage.COPY_DST)
             # Finishing an encoder reports a lost device, where submitting to one would abort the process.
-            encoder, end = self.device.create_command_encoder(), 0
+            encoder, end = native.new_encoder(self.device), 0
             for buffer, offset, nbytes in reads:
                 encoder.copy_buffer_to_buffer(buffer, offset, staging, end, nbytes)
                 end += nbytes
@@ -175,7 +196,7 @@ class Gpu:
     def copy(self, moves: Iterable[tuple[Buffer, int, Buffer, int, int]]) -> None:
         """Each move is a source and its offset, a destination and its offset, and a number of bytes."""
         with self.calling():
-            encoder = self.device.create_command_encoder()
+            encoder = native.new_encoder(self.device)
             for move in moves:
                 encoder.copy_buffer_to_buffer(*move)
             self.submit([encoder.finish()])

@@ -49,7 +49,7 @@ def dense_linear(
         product = Product(
             shaders, reads, y, outputs, columns, fusion.accumulate or resumed, fusion.gate, *batches
         )
-        if few or product.rows <= tuning.GEMV_ROWS:
+        if few or tuning.is_gemv(shaders.gpu, product.rows, product.batches * outputs, floats=True):
             yield product.dense_gemv(fusion.transform.params)
         else:
             yield product.float_gemm()
@@ -85,20 +85,21 @@ def packed_linear(
 
     def run(x: WebGpuArray, y: WebGpuArray) -> Iterator[Dispatch]:
         count = row_count(x)
+        few = tuning.is_gemv(gpu, count, w.shards[-1].rows.stop, rule == "float")
         constants: dict[str, Any] = {}
         tiles = [tuning.packed_gemv(gpu, len(shard.rows), layout, rule, count) for shard in w.shards]
-        if rule == "float" and count > tuning.GEMV_ROWS:
+        if rule == "float" and not few:
             inputs = {"x": (yield from transformed(shaders, x, fusion.transform))}
         else:
             inputs, constants = yield from _prepare(
-                shaders, x, fusion.transform, layout, rule, max(tiles).threads
+                shaders, x, fusion.transform, layout, rule, max(tiles).threads, few
             )
         for (rows, codes, scales), tile in zip(w.shards, tiles, strict=True):
             offsets = None if bias is None else bias[rows.start : rows.stop]
             reads = {**inputs, "codes": codes, "scales": scales, "bias": offsets}
             part = _outputs_of(y, rows, fusion.gate)
             product = Product(shaders, reads, part, len(rows), layout.columns, fusion.accumulate, fusion.gate)
-            if count <= tuning.GEMV_ROWS:
+            if few:
                 yield product.packed_gemv(tile, fusion.transform.params, **constants)
             else:
                 yield product.float_gemm(layout) if rule == "float" else product.int8_gemm(**constants)
@@ -108,7 +109,7 @@ def packed_linear(
 
 
 def _prepare(
-    shaders: Shaders, x: WebGpuArray, how: Transform, layout: Layout, rule: Rule, threads: int
+    shaders: Shaders, x: WebGpuArray, how: Transform, layout: Layout, rule: Rule, threads: int, few: bool
 ) -> Generator[Dispatch, None, tuple[dict[str, Any], dict[str, Any]]]:
     """Returns what a product reads for its activations, and the constants of `prepare.wgsl`.
 
@@ -117,7 +118,6 @@ def _prepare(
     count, limit = row_count(x), shaders.gpu.shared_limit
     if how.block and (rule != "int8" or 4 * (how.block + PREPARE_THREADS) > limit):
         x, how = (yield from transformed(shaders, x, how)), IDENTITY
-    few = count <= tuning.GEMV_ROWS
     constants: dict[str, Any] = {"coding": layout, "rule": rule, "planar": few}
     constants |= {"normed": how.eps is not None, "block_units": 1 if few or not layout.paired else 2}
     inputs = {"x": x, "gain": how.gain}

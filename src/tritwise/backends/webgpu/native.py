@@ -4,7 +4,8 @@ Its wrappers take several microseconds a dispatch, wait for all submitted work r
 submission, and always guard loops with a counter that keeps drivers from unrolling them.
 """
 
-from collections.abc import Iterable
+from collections import deque
+from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -20,6 +21,21 @@ class Dispatch(NamedTuple):
     bindings: Any
     width: int
     height: int
+    layout: Any = None  # of `bindings`
+    windows: Sequence[tuple[Any, int, int]] = ()  # a buffer, an offset and a size for each binding
+
+
+def bound(device: Any, dispatch: Dispatch) -> Dispatch:
+    """With a bind group of its windows."""
+    entries = ffi.new("WGPUBindGroupEntry[]", len(dispatch.windows))
+    for index, (buffer, offset, size) in enumerate(dispatch.windows):
+        entry = entries[index]
+        entry.binding, entry.buffer, entry.offset, entry.size = index, buffer._internal, offset, size
+    descriptor = ffi.new("WGPUBindGroupDescriptor *")
+    descriptor.layout, descriptor.entries = dispatch.layout._internal, entries
+    descriptor.entryCount = len(entries)
+    handle = checked.wgpuDeviceCreateBindGroup(device._internal, descriptor)
+    return dispatch._replace(bindings=_api.GPUBindGroup("", handle, device))
 
 
 def shader_module(device: Any, label: str, code: str, bounds_checks: bool) -> Any:
@@ -35,19 +51,35 @@ def shader_module(device: Any, label: str, code: str, bounds_checks: bool) -> An
     return _api.GPUShaderModule(label, handle, device)
 
 
+class Loan(_api.GPUBuffer):
+    """Stands for a buffer, and hands it back to `spares` when the last view of it has gone."""
+
+    def __init__(self, buffer: Any, spares: deque) -> None:
+        vars(self).update(vars(buffer), lent=buffer, spares=spares)
+
+    def __del__(self) -> None:
+        vars(self)["spares"].append(vars(self)["lent"])
+
+
+def new_encoder(device: Any) -> Any:
+    return _api.GPUCommandEncoder(
+        "", checked.wgpuDeviceCreateCommandEncoder(device._internal, ffi.NULL), device
+    )
+
+
 def encoder_of(device: Any, dispatches: Iterable[Dispatch]) -> Any:
     """An encoder that holds one compute pass. Its errors surface when it is finished."""
-    encoder = device.create_command_encoder()
-    work = encoder.begin_compute_pass()
-    handle, null = work._internal, ffi.NULL
+    encoder, null = new_encoder(device), ffi.NULL
+    handle = checked.wgpuCommandEncoderBeginComputePass(encoder._internal, null)
     set_pipeline = lib.wgpuComputePassEncoderSetPipeline
     set_bindings = lib.wgpuComputePassEncoderSetBindGroup
     launch = lib.wgpuComputePassEncoderDispatchWorkgroups
-    for pipeline, bindings, width, height in dispatches:
+    for pipeline, bindings, width, height, _, _ in dispatches:
         set_pipeline(handle, pipeline._internal)
         set_bindings(handle, 0, bindings._internal, 0, null)
         launch(handle, width, height, 1)
-    work.end()
+    checked.wgpuComputePassEncoderEnd(handle)
+    lib.wgpuComputePassEncoderRelease(handle)
     return encoder
 
 

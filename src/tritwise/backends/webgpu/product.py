@@ -34,10 +34,10 @@ class Product:
         return row_count(self.out) // self.batches
 
     def dense_gemv(self, params: Mapping[str, float]) -> Dispatch:
-        tile = tuning.dense_gemv(self.shaders.gpu, self.columns)
-        return self._gemv(
-            "dense_gemv", tile, params, ragged=self.columns % (4 * tile.batch * tile.lanes) != 0
-        )
+        transposed = _runs_down(self.reads["w"])
+        tile = tuning.dense_gemv(self.shaders.gpu, self.outputs, self.columns, transposed)
+        ragged = self.columns % (4 * tile.batch * tile.lanes) != 0
+        return self._gemv("dense_gemv", tile, params, ragged=ragged, transposed=transposed)
 
     def packed_gemv(self, tile: tuning.Gemv, params: Mapping[str, float], **preparation: Any) -> Dispatch:
         return self._gemv("packed_gemv", tile, {**params, "exponent_bits": 0x7F800000}, **preparation)

@@ -66,7 +66,7 @@ class Shaders:
         self._pipeline = cache(self._compile)
         self._layout = cache(self._lay_out)
         self._uniform = lru_cache(4096)(self._upload_uniform)
-        self._scratch: dict[str, Buffer] = {}
+        self.scratch_buffers: dict[str, Buffer] = {}
         self._bakes = False
 
     def baking(self, bakes: bool) -> "Shaders":
@@ -80,10 +80,10 @@ class Shaders:
 
     def scratch(self, name: str, nbytes: int) -> Buffer:
         """A buffer for passing data between the dispatches of one kernel. All kernels share it."""
-        buffer = self._scratch.get(name)
+        buffer = self.scratch_buffers.get(name)
         if buffer is None or buffer.size < nbytes:
             roomy = min(1 << (nbytes - 1).bit_length(), self.gpu.binding_limit)
-            buffer = self._scratch[name] = self.gpu.allocate(max(nbytes, roomy))
+            buffer = self.scratch_buffers[name] = self.gpu.allocate(max(nbytes, roomy))
         return buffer
 
     def scratch_like(self, name: str, array: WebGpuArray) -> WebGpuArray:
@@ -124,19 +124,19 @@ class Shaders:
             "views": tuple(views),
             "fields": tuple(fields) if self._bakes else tuple((name, kind, ()) for name, kind, _ in fields),
         }
-        entries = [{"binding": i, "resource": each} for i, each in enumerate([{"buffer": uniform}, *windows])]
+        height = -(-groups // self.gpu.grid_limit)
+        windows.insert(0, (uniform, 0, uniform.size))
         with self.gpu.calling():
             pipeline, group_layout = self._pipeline(template, **interface, **constants)
-            bindings = self.gpu.device.create_bind_group(layout=group_layout, entries=entries)
-        height = -(-groups // self.gpu.grid_limit)
-        return Dispatch(pipeline, bindings, -(-groups // height), height)
+            blank = Dispatch(pipeline, None, -(-groups // height), height, group_layout, windows)
+            return native.bound(self.gpu.device, blank)
 
     def source(self, template: str, **constants: Any) -> str:
         unroll = 2 if self.gpu.adapter.software else 8  # a software driver spends its time compiling
         defaults = {"subgroups": self.gpu.subgroups, "unroll": unroll}
         return _templates.get_template(f"{template}.wgsl").render(defaults | constants)
 
-    def _window(self, operand: WebGpuArray | Buffer) -> dict[str, Any]:
+    def _window(self, operand: WebGpuArray | Buffer) -> tuple[Buffer, int, int]:
         if isinstance(operand, WebGpuArray):
             buffer, (offset, size) = operand.buffer, window(operand)
         else:
@@ -146,7 +146,7 @@ class Shaders:
                 f"An operand of {size:,} bytes cannot be split to fit the {self.gpu.binding_limit:,} "
                 f"that {self.gpu.adapter} can bind at once. Use another device."
             )
-        return {"buffer": buffer, "offset": offset, "size": size}
+        return buffer, offset, size
 
     def _compile(self, template: str, **constants: Any) -> tuple[Any, Any]:
         device = self.gpu.device

@@ -10,6 +10,8 @@ from tritwise.backends.webgpu.gpu import Gpu
 from tritwise.backends.webgpu.matrix import Layout
 
 GEMV_ROWS = 32  # with more tokens than this, a product is a GEMM
+GEMV_SUMS = 1 << 17  # unless it has so few results that tiles would leave most cores idle
+FLOAT_GEMV_ROWS = 48  # the float GEMM is the slower one
 GEMV_TOKENS = 4  # share one pass over the weights
 CORES = 132  # workgroups that a large GPU runs side by side
 
@@ -59,6 +61,12 @@ def power_of_two(least: int) -> int:
     return 1 << max(least - 1, 0).bit_length()
 
 
+def is_gemv(gpu: Gpu, rows: int, outputs: int, floats: bool) -> bool:
+    if gpu.adapter.software:
+        return rows <= GEMV_ROWS
+    return rows <= (FLOAT_GEMV_ROWS if floats else GEMV_ROWS) or rows * outputs <= GEMV_SUMS
+
+
 def packed_gemv(gpu: Gpu, outputs: int, layout: Layout, rule: str, tokens: int) -> Gemv:
     chunks = layout.chunks
     if gpu.adapter.software:
@@ -74,10 +82,13 @@ def packed_gemv(gpu: Gpu, outputs: int, layout: Layout, rule: str, tokens: int) 
     return Gemv(threads, lanes, rounds, min(rounds, 1 + long)) if unrolled else Gemv(threads, lanes, 1)
 
 
-def dense_gemv(gpu: Gpu, columns: int) -> Gemv:
+def dense_gemv(gpu: Gpu, outputs: int, columns: int, transposed: bool) -> Gemv:
     """The number of tokens has no say, so that it cannot change the order of a sum."""
     if gpu.adapter.software:
         return Gemv(64, 8 if columns < 65536 else 64, 1)
+    if transposed:  # neighbouring threads take neighbouring outputs, if that leaves enough workgroups
+        quads = min(max(power_of_two(outputs // (8 * CORES)), 2), 16)
+        return Gemv(256, min(power_of_two(columns // 8), 256 // quads), 2)
     return Gemv(128, min(power_of_two(columns // 32), 128), 2)
 
 

@@ -1,7 +1,7 @@
 {# Few tokens on dense weights. In a turn a thread takes `batch` blocks of 4 x 4 weights. With a `gain`, x is
    RMS-normed on the way.
 
-   Every sum is one chain of fma() in the order of K, whatever the strides and the number of tokens. #}
+   Every sum is one chain of fma() in the order of K, whatever the alignment and the number of tokens. #}
 # extends "gemv.wgsl"
 
 # block declarations

@@ -2,12 +2,15 @@
 
    Tiling    LANES neighbouring threads share a quad of weight rows and take turns along K. Each has a
              sum for every token of the tile, and a token's sums never depend on the other tokens.
+             If the weights are `transposed`, neighbours take neighbouring quads instead.
    Accuracy  Where K is `long`, sums are set aside every 32 rounds, so that no run of additions is. #}
 # extends "kernel.wgsl"
 # block kernel
 const LANES = {{ lanes }}u;
 const TILE_ROWS = {{ tokens }}u;
 const TILE_QUADS = THREADS / LANES;
+# set apart = threads // lanes if transposed | default(false) else 1
+const APART = {{ apart }}u;  // threads from a lane to the next
 # include "product.wgsl"
 
 var<private> sums: array<vec4<f32>, TILE_ROWS>;
@@ -23,7 +26,7 @@ fn across_lanes(own: vec4<f32>, lane: u32) -> vec4<f32> {
     workgroupBarrier();
     if (lane < {{ width }}u) {
 #   for offset in range(width, [lanes, 8 * width] | min, width)
-        sum += lane_sums[thread + {{ offset }}u];
+        sum += lane_sums[thread + {{ offset }}u * APART];
 #   endfor
         lane_sums[thread] = sum;
     }
@@ -33,9 +36,10 @@ fn across_lanes(own: vec4<f32>, lane: u32) -> vec4<f32> {
 
 fn run(group: u32) {
     let tile = tile_of(group);
-    let lane = thread % LANES;
-    let wanted = tile.quad + thread / LANES <= tile.last_quad;
-    let quad = min(tile.quad + thread / LANES, tile.last_quad);
+    let lane = thread / APART % LANES;
+    let own = tile.quad + {{ "thread % APART" if apart > 1 else "thread / LANES" }};
+    let wanted = own <= tile.last_quad;
+    let quad = min(own, tile.last_quad);
 # for t in range(tokens)
     let token{{ t }} = min(tile.token + {{ t }}u, tile.last_token);
     let addend{{ t }} = addend(token{{ t }}, quad);
