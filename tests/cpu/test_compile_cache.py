@@ -9,9 +9,9 @@ assert np.allclose(tw.rms_norm(np.full(40, 3, np.float32)), 1)
 """
 
 
-def start(cache):
+def start(cache, code=CODE):
     environment = os.environ | {"TRITWISE_CACHE_DIR": str(cache)}
-    return subprocess.Popen([sys.executable, "-c", CODE], env=environment, stderr=subprocess.PIPE, text=True)
+    return subprocess.Popen([sys.executable, "-c", code], env=environment, stderr=subprocess.PIPE, text=True)
 
 
 def compilations(process):
@@ -34,3 +34,17 @@ def test_first_runs_share_one_cache_and_damage_is_repaired(tmp_path):
 def test_runs_without_any_cache(tmp_path):
     (tmp_path / "file").touch()
     assert compilations(start(tmp_path / "file" / "cache")) == 2
+
+
+def test_ctrl_c_in_a_callback_of_the_compiler_is_not_lost(tmp_path):
+    interrupt = """
+import signal, sys
+def watch(frame, event, argument):
+    if frame.f_code.co_name == "_raw_object_cache_notify":
+        sys.setprofile(None)
+        signal.raise_signal(signal.SIGINT)
+signal.signal(signal.SIGINT, signal.default_int_handler)
+sys.setprofile(watch)
+"""
+    process = start(tmp_path, interrupt + CODE)
+    assert process.communicate()[1].rstrip().endswith("KeyboardInterrupt") and process.returncode

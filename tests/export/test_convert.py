@@ -227,14 +227,6 @@ def test_a_loaded_model_is_converted_as_it_was_opened(tmp_path, out):
         tw.convert(loaded, out, overwrite=True)
 
 
-def test_a_splitting_that_we_refuse_is_not_passed_on_as_ours(tmp_path, out):
-    keys = byte_metadata(pre="falcon_e", merges=None)
-    with pytest.raises(tw.ModelError, match="falcon_e"):
-        tw.convert(
-            write_gguf(random_model("llama", "bitnet"), tmp_path / "in.gguf", "I2_S", "F16", keys=keys), out
-        )
-
-
 def test_nothing_is_overwritten_or_left_behind(out):
     model = random_model("llama", "ternary")
 

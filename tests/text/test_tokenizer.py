@@ -9,7 +9,6 @@ from hypothesis import strategies as st
 
 from tests.runtime.published import llama_cpp_file, smollm_folder
 from tests.text.vocabularies import byte_metadata, byte_tokenizer, real_metadata, real_tokenizer
-from tritwise.checkpoints.gguf_config import RULE_KEY
 from tritwise.checkpoints.repairs import repair_bitnet
 from tritwise.errors import ArgumentError, ModelError
 from tritwise.export.vocabulary import tokenizer_keys
@@ -50,12 +49,9 @@ def test_smollm_as_gguf_matches_its_tokenizer_json():
         assert rebuilt.encode(text) == real_tokenizer("smollm").encode(text) == original.encode(text).ids
 
 
-def test_falcon_e_is_read_only_from_our_own_files():
-    theirs = replace(SHAPES["tiny"](), metadata=byte_metadata(pre="falcon_e"))
-    with pytest.raises(ModelError, match=r"'falcon_e'.*falcon-e-1b"):
-        load_tokenizer(theirs)
-    ours = load_tokenizer(replace(theirs, metadata=theirs.metadata | {RULE_KEY: "float"}))
-    words = ours.inner.pre_tokenizer.pre_tokenize_str("it's $42, `ok`")
+def test_falcon_e_splits_punctuation_then_words_then_digits():
+    tokenizer = load_tokenizer(replace(SHAPES["tiny"](), metadata=byte_metadata(pre="falcon_e")))
+    words = tokenizer.inner.pre_tokenizer.pre_tokenize_str("it's $42, `ok`")
     assert [word for word, _ in words] == ["it", "'", "s", "Ġ", "$", "4", "2", ",", "Ġ", "`", "ok", "`"]
 
 

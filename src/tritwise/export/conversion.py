@@ -24,7 +24,6 @@ from tritwise.models.tensors import HEAD
 from tritwise.runtime import Model
 from tritwise.runtime.options import GGUF_KEYS, recommended_options
 from tritwise.text import has_tokenizer, load_tokenizer
-from tritwise.text.gguf import check_splitting
 
 FILE_TYPES = {"f32": 0, "f16": 1, "bf16": 32, "tq1_0": 36, "tq2_0": 37, "q1_0": 40, "q2_0": 41}  # llama.cpp's
 STALE = ("general.alignment", "general.file_type", "general.quantization_version", "split.", "quantize.")
@@ -104,7 +103,6 @@ def _is_gguf(checkpoint: Checkpoint) -> bool:
 
 def _keys(checkpoint: Checkpoint) -> tuple[dict[str, Any], list[str]]:
     config, old, notes = checkpoint.config, checkpoint.metadata, []
-    check_splitting(old)
     keys: dict[str, Any] = {"general.architecture": architecture.architecture_name(config)}
     if _is_gguf(checkpoint) and config.recurrence:  # its keys also describe the draft block
         stale: tuple[str, ...] = STALE

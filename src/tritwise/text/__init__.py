@@ -3,7 +3,7 @@
 from tritwise.checkpoints.checkpoint import Checkpoint
 from tritwise.errors import ModelError, TritwiseError
 from tritwise.text.folder import tokenizer_from_folder
-from tritwise.text.gguf import check_splitting, tokenizer_from_gguf
+from tritwise.text.gguf import tokenizer_from_gguf
 from tritwise.text.tokenizer import Tokenizer
 
 
@@ -19,7 +19,6 @@ def load_tokenizer(checkpoint: Checkpoint) -> Tokenizer:
         raise ModelError(f"{name} has no {lack}, so it can only be given token ids.")
     try:
         if "tokenizer.ggml.tokens" in checkpoint.metadata:
-            check_splitting(checkpoint.metadata)
             return tokenizer_from_gguf(checkpoint.metadata)
         assert checkpoint.folder
         return tokenizer_from_folder(checkpoint.folder)

@@ -7,7 +7,6 @@ import numpy as np
 import tokenizers
 from tokenizers import AddedToken, Regex, decoders, models, normalizers, pre_tokenizers
 
-from tritwise.checkpoints.gguf_config import RULE_KEY
 from tritwise.checkpoints.problems import brief
 from tritwise.errors import ModelError
 from tritwise.text.tokenizer import SPACE_MARK, TURN_ENDS, Tokenizer
@@ -41,7 +40,7 @@ _SPLITTINGS = {
     ("gpt-2", "olmo", "mpt"): Splitting((_GPT2,)),
     ("smollm", "starcoder", "refact", "command-r"): Splitting((_DIGIT, _GPT2)),
     ("falcon",): Splitting((_PUNCTUATION, _GPT2, _THREE_DIGITS)),
-    ("falcon_e",): Splitting((_PUNCTUATION, _GPT2, "[0-9]")),  # only in our own files; see `check_splitting`
+    ("falcon_e",): Splitting((_PUNCTUATION, _GPT2, "[0-9]")),
     ("default",): Splitting((r"[\p{P}$+<=>^~|]+", _GPT2, r"\p{N}+", _THREE_DIGITS)),
 }
 SPLITTINGS = {name: splitting for names, splitting in _SPLITTINGS.items() for name in names}
@@ -93,15 +92,6 @@ def tokenizer_from_gguf(metadata: Mapping[str, Any]) -> Tokenizer:
         stops=stops,
         templates={use: metadata[name] for use, name in templates.items() if metadata.get(name)},
     )
-
-
-def check_splitting(metadata: Mapping[str, Any]) -> None:
-    """llama.cpp has no "falcon_e", and the programs that have it disagree. We wrote it only after a test."""
-    if metadata.get("tokenizer.ggml.pre") == "falcon_e" and RULE_KEY not in metadata:
-        raise ModelError(
-            "tokenizer.ggml.pre is 'falcon_e', which does not say how Falcon-E splits text. Use the model's "
-            "safetensors, which bring its tokenizer: falcon-e-1b or falcon-e-3b."
-        )
 
 
 def _splitting(name: str | None) -> Splitting:

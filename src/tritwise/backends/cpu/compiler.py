@@ -24,6 +24,7 @@ from platformdirs import user_cache_path
 
 from tritwise.backends.cpu.simd.isa import ISA
 from tritwise.backends.cpu.simd.language import OPTIONS
+from tritwise.interrupts import HeldInterrupt
 
 log = logging.getLogger("tritwise.compile")  # one INFO record for each kernel that was not on disk
 lock = threading.RLock()
@@ -40,7 +41,7 @@ def compiled(make: Callable[..., Kernel], *constants: Hashable) -> int:
     """The address of the kernel make(*constants)."""
     key = (make, *constants)
     if key not in _compiled:
-        with lock:
+        with lock, HeldInterrupt():  # LLVM's callbacks would lose it
             if key not in _compiled:
                 _compiled[key] = _load_or_compile(make(*constants))
                 if not _compiled[key].cache_hits:
