@@ -21,6 +21,8 @@ from tritwise.backends.cpu.simd.isa import ISA, LANES
 from tritwise.backends.cpu.simd.tile import PANEL, RUN, Tile
 from tritwise.backends.cpu.tiles import (
     BAND_BYTES,
+    CROSSED_TOKENS,
+    CROSSES,
     LOOK_UP_TOKENS,
     MANY_TOKENS,
     MULTIPLIES_TRITS,
@@ -94,19 +96,18 @@ def _source(job: Job, x: Input, layout: Layout, rule: Rule, rows: int, nbytes: i
 
 def _add_dots(job: Job, x: Input, w: int, layout: Layout, rule: Rule, out: Output) -> None:
     limbs, padded = prepare.LIMB_COUNT if rule == "float" else 1, layout.padded_columns
-    spread_bytes = layout.groups * packed.SPREAD_HEADER + PANEL * padded
-    tile = _tile(layout, rule, x.count, spread_bytes)
+    tile = _tile(layout, rule, x.count)
     rows = round_up(x.count, tile.tokens // limbs)
     whole_groups = rule == "int8_per_token" and layout.bits <= 2  # wider codes would overflow int32
     span = layout.group_columns // layout.block if whole_groups else 1
     source = _source(job, x, layout, rule, rows, rows * limbs * padded // layout.block * tile.token_bytes)
     kernel = compiled(prepare.prepare_packed, layout.bits, min(RUN, layout.block), tile.shuffled)
-    job.add(
-        kernel, source._replace(tokens=tile.tokens, span=span), rows, 16 * limbs * padded, 5 * padded + LINE
-    )
+    source = source._replace(tokens=tile.tokens, span=span, crossed=tile.crossed)
+    job.add(kernel, source, rows, 16 * limbs * padded, 5 * padded + LINE)
 
     tiles, band, scratch = -(-layout.rows // (PANEL * tile.panels)), 1, packed.BAND
     if tile.unpacked:
+        spread_bytes = _spread_bytes(layout, tile)
         band = max(1, min(BAND_BYTES // (tile.panels * spread_bytes), tiles // (8 * job.threads)))
         scratch += band * tile.panels * spread_bytes
     fields = *out.fields(x.count, layout.rows), *matrix_fields(w, layout)
@@ -115,19 +116,26 @@ def _add_dots(job: Job, x: Input, w: int, layout: Layout, rule: Rule, out: Outpu
     job.add(compiled(packed.packed_product, tile), arguments, -(-tiles // band), cost, scratch)
 
 
-def _tile(layout: Layout, rule: Rule, count: int, spread_bytes: int) -> Tile:
+def _spread_bytes(layout: Layout, tile: Tile) -> int:
+    """Of a panel."""
+    return layout.groups * packed.SPREAD_HEADER + layout.padded_columns // tile.run * tile.run_bytes
+
+
+def _tile(layout: Layout, rule: Rule, count: int) -> Tile:
     multiplied = rule == "int8" and layout.block > RUN
     shuffled = layout.signs and layout.bits == 1 and ISA.dot == "pmaddubsw"
     tokens = count * prepare.LIMB_COUNT if rule == "float" else count
     (wide, panels), narrow = TILES.unpacked, layout.rows <= PANEL
+    crossed = CROSSES and multiplied and layout.signs and layout.bits == 2
     if (
-        tokens >= MANY_TOKENS
+        tokens >= (CROSSED_TOKENS if crossed else MANY_TOKENS)
         and layout.bits < 8
         and not (shuffled or narrow)
-        and panels * spread_bytes <= MAX_SPREAD_BYTES
     ):
         panels = max(1, panels // 2) if multiplied else panels  # multipliers need a second set of sums
-        return Tile(layout.bits, layout.block, multiplied, wide, panels, unpacked=True)
+        tile = Tile(layout.bits, layout.block, multiplied, wide, panels, unpacked=True, crossed=crossed)
+        if panels * _spread_bytes(layout, tile) <= MAX_SPREAD_BYTES:
+            return tile
     if rule == "float":
         tokens = prepare.LIMB_COUNT
     elif tokens > 4:  # a pass over the weights costs about as much as a token

@@ -31,6 +31,10 @@ LOOK_UP_TOKENS = {1: 24, 2: 36} if MULTIPLIES_TRITS else {1: 16, 2: 16}
 # From here on, spreading the codes to bytes pays. Zen 5 unpacks them on ports that would otherwise idle.
 MANY_TOKENS = 72 if CPU_NAME == "znver5" else 24
 
+# Whether there are adders to spare beside the multipliers, which `simd/crossed.py` puts to work.
+CROSSES = ISA.name == "avx512-vnni" and CPU_NAME == "znver5"
+CROSSED_TOKENS = 23  # that needs spread codes, and repays them from here on
+
 MAX_PANELS = max(TILES.streaming.values())  # matrices are padded to whole tiles
 BAND_BYTES = 160 << 10  # of spread codes or of sums in a unit, for an L2 cache of 512 KiB or more
 PREPARED_BYTES = 8 << 20  # of activations at a time, for the L3 cache

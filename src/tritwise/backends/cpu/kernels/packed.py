@@ -14,11 +14,12 @@ from numba import float32, int32, uint16
 from tritwise.backends.cpu.compiler import Kernel
 from tritwise.backends.cpu.kernels import epilogue
 from tritwise.backends.cpu.kernels.matrix import LINE, MATRIX_FIELDS, code_word, group_header, write_panel
-from tritwise.backends.cpu.kernels.prepare import LIMB_COUNT, MULTIPLIERS, OFFSET, STEP, TOTAL
+from tritwise.backends.cpu.kernels.prepare import LIMB_COUNT, OFFSET, STEP, TOTAL
+from tritwise.backends.cpu.simd.crossed import row_terms
 from tritwise.backends.cpu.simd.dot import dot
 from tritwise.backends.cpu.simd.floats import from_half
 from tritwise.backends.cpu.simd.language import helper, inline, joined_record, prefetch, read
-from tritwise.backends.cpu.simd.tile import AHEAD, NOTE_BYTES, PANEL, Tile
+from tritwise.backends.cpu.simd.tile import AHEAD, MULTIPLIERS, NOTE_BYTES, PANEL, Tile
 from tritwise.backends.cpu.simd.vector import (
     Vec,
     convert,
@@ -58,6 +59,11 @@ def _scales(tile: Tile, at: int, panel_bytes: int, half: bool) -> Vec:
 
 
 @inline
+def _offsets(tile: Tile, note: int) -> Vec:
+    return load_down(int32, note + OFFSET, 1, tile.tokens, tile.token_bytes)
+
+
+@inline
 def _add_to(tile: Tile, at: int, sums: Vec) -> None:
     before = load_rows(float32, at, PANEL, tile.tokens, tile.panels, tile.panels * LINE)
     store_rows(at, before + sums, tile.panels * LINE)
@@ -71,19 +77,25 @@ def _tile_sums(tile: Tile, a: Product, w: int, panel_bytes: int, x: int, out: in
     spans = a.group_columns // (tile.block * span)
     total = zeros(float32, tile.tokens, tile.panels, PANEL)
     store_rows(out, total, tile.panels * LINE)
-    chain = CHAIN
+    chain, x_bytes = CHAIN, tile.tokens * tile.token_bytes  # of a block
+    share = x_bytes * tile.run // tile.block  # what a run prefetches of the block after next
     for _ in range(a.groups):
         header = w
         w += SPREAD_HEADER if tile.unpacked else a.header_bytes
         for _ in range(spans):
             sums, note = zeros(int32, tile.tokens, tile.panels, PANEL), 0
+            if tile.crossed:  # its adders are busy, so the sums start from the offsets
+                sums += _offsets(tile, x + tile.token_bytes - NOTE_BYTES)
             for _ in range(span):
                 note = x + tile.token_bytes - NOTE_BYTES
                 for run in range(tile.block // tile.run):
                     sums = dot(tile, sums, w, panel_bytes, x + run * tile.run, note + MULTIPLIERS + 4 * run)
                     w += tile.run_bytes
-                x += tile.tokens * tile.token_bytes
-            sums = sums * tile.stride + load_down(int32, note + OFFSET, 1, tile.tokens, tile.token_bytes)
+                    for line in range(0, share if tile.crossed else 0, LINE):
+                        prefetch(x + 2 * x_bytes + run * share + line)
+                x += x_bytes
+            if not tile.crossed:
+                sums = sums * tile.stride + _offsets(tile, note)
             steps = load_down(float32, note + STEP, 1, tile.tokens, tile.token_bytes)
             total = fma(convert(sums, float32) * steps, _scales(tile, header, panel_bytes, half), total)
             if a.header_bytes > a.scale_bytes:
@@ -127,6 +139,9 @@ def _spread(tile: Tile, a: Product, record: int, records: int, target: int) -> N
             for plane in range(8 // tile.bits):
                 store(target, word >> plane * tile.bits & mask)
                 target += LINE
+            if tile.crossed and index % 2:
+                store(target, row_terms(tile, target + LINE - tile.run_bytes))
+                target += LINE
         record += a.record_bytes
 
 
@@ -136,7 +151,7 @@ def packed_product(tile: Tile) -> Kernel:
         rows = tile.tokens // LIMB_COUNT if a.outliers else tile.tokens  # of `out`, in a tile
         x_bytes = a.groups * a.group_columns // tile.block * tile.tokens * tile.token_bytes
         panel_bytes = a.groups * a.record_bytes
-        spread_bytes = a.groups * (SPREAD_HEADER + PANEL * a.group_columns)
+        spread_bytes = a.groups * (SPREAD_HEADER + a.group_columns // tile.run * tile.run_bytes)
         for start in range(first * a.band, end * a.band, a.band):
             count = min(a.band, a.tiles - start)
             if tile.unpacked:

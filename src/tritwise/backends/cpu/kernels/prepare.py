@@ -17,6 +17,7 @@ from numba import float32, float64, int8, int16, int32
 
 from tritwise.backends.cpu.compiler import Kernel
 from tritwise.backends.cpu.kernels.rotation import rotate
+from tritwise.backends.cpu.simd.crossed import SIGNED_SHIFT, UNSIGNED_SHIFT, is_crossed
 from tritwise.backends.cpu.simd.floats import (
     INFINITY_BITS,
     ROUNDER,
@@ -28,7 +29,14 @@ from tritwise.backends.cpu.simd.floats import (
 from tritwise.backends.cpu.simd.isa import LANES
 from tritwise.backends.cpu.simd.language import get, helper, inline, prefetch, put, read
 from tritwise.backends.cpu.simd.shuffles import HALF_BITS, MAX_ENTRY
-from tritwise.backends.cpu.simd.tile import MAX_MULTIPLIER, MULTIPLIER_FORM, NOTE_BYTES, RUN
+from tritwise.backends.cpu.simd.tile import (
+    MAX_MULTIPLIER,
+    MULTIPLIER_FORM,
+    MULTIPLIERS,
+    NOTE_BYTES,
+    RUN,
+    TERM_BYTES,
+)
 from tritwise.backends.cpu.simd.vector import (
     Vec,
     convert,
@@ -40,6 +48,7 @@ from tritwise.backends.cpu.simd.vector import (
     load,
     max_of,
     maximum,
+    minimum,
     partners,
     store,
     sum_of,
@@ -60,12 +69,12 @@ PAIR = 2 * LANES
 STEP = 0  # float32: what one unit of the integer sum is worth
 OFFSET = 4  # int32: -zero * the sum of the activations, which turns a sum over codes into one over levels
 TOTAL = 8  # float32: minus the sum of the activations' values, which the minimums multiply
-MULTIPLIERS = 16  # int32 for each run
 
 MAX_RUNS = 4  # in a block
 QUADS = RUN // 4
 QUAD_BUDGET = MAX_ENTRY // 4 * 4  # leaves room for rounding, which equal values do not need
 LEAST_TOP = 1e-30  # keeps steps normal and their inverses finite
+SIGN_BIT = -1 << 31
 OUTLIER_BITS = 8 << 23  # an outlier is over 2**8 times the row's lower quartile
 
 
@@ -88,6 +97,7 @@ class Source(NamedTuple):
     block: int = 0
     span: int = 0  # blocks that share a step
     zero: int = 0
+    crossed: int = 0  # whether the tile is one for `simd/crossed.py`
     outliers: int = 0  # for each row, 8 * (padded + 1) bytes: a count, then (column, value) pairs
 
 
@@ -206,34 +216,52 @@ def _write_tables(target: int, wholes: Vec, values: int) -> None:
 
 
 @inline
-def _choose_multipliers(at: int, count: int, note: int, inverses: int) -> float:
+def _lopsided_tops(at: int, count: int) -> tuple[Vec, Vec]:
+    """For each run, the bits of what -127 stands for where the other end is 126, and its sign."""
+    highs = lows = zeros(int32, 1, 1, MAX_RUNS)
+    for i in range(MAX_RUNS):
+        bits = load(int32, at + (4 * RUN * i & 4 * count - 1), RUN)
+        highs = where_less(lane_numbers(MAX_RUNS), i, highs, max_of(bits))
+        lows = where_less(lane_numbers(MAX_RUNS), i, lows, max_of(bits + SIGN_BIT))
+    nearer = view(maximum(minimum(highs, lows), 0), float32) * (127 / 126)
+    ones = zeros(int32, 1, 1, MAX_RUNS) + 1
+    return maximum(maximum(highs, lows), view(nearer, int32)), where_less(lows, highs, 0 - ones, ones)
+
+
+@inline
+def _choose_multipliers(at: int, count: int, note: int, inverses: int, lopsided: bool) -> float:
     """Write each run's multiplier to the note and its inverse step to `inverses`; give the block's step."""
     tops = zeros(int32, 1, 1, MAX_RUNS)
-    for i in range(MAX_RUNS):  # a shorter block has its runs twice
-        top = _top_bits(at + (4 * RUN * i & 4 * count - 1), RUN)
-        tops = where_less(lane_numbers(MAX_RUNS), i, tops, int32(top))
+    signs = tops + 1
+    if lopsided:
+        tops, signs = _lopsided_tops(at, count)
+    else:
+        for i in range(MAX_RUNS):  # a shorter block has its runs twice
+            top = _top_bits(at + (4 * RUN * i & 4 * count - 1), RUN)
+            tops = where_less(lane_numbers(MAX_RUNS), i, tops, int32(top))
     largest = maximum(tops, partners(tops, 1))
     largest_float = view(maximum(largest, partners(largest, 2)), float32)
     top = maximum(largest_float + (largest_float - largest_float), LEAST_TOP)
     needed = view(tops, float32) / top * MAX_MULTIPLIER
     rounded = where_less(needed, MAX_MULTIPLIER - 1, needed + 0.51, float(MAX_MULTIPLIER)) + ROUNDER
-    store(note + MULTIPLIERS, (view(rounded, int32) - ROUNDER_BITS) * MULTIPLIER_FORM)
+    store(note + MULTIPLIERS, ((view(rounded, int32) - ROUNDER_BITS) * signs & 0xFFFF) * MULTIPLIER_FORM)
     steps = top * (1 / 127 / MAX_MULTIPLIER)
-    store(inverses, 1.0 / (steps * (rounded - ROUNDER)))
+    store(inverses, convert(signs, float32) / (steps * (rounded - ROUNDER)))
     return lane(steps, 0)
 
 
 def prepare_packed(bits: int, run: int, shuffled: bool) -> Kernel:
-    planes, value_bytes = 8 // bits, 8 if shuffled else 1
+    planes, value_bytes, half = 8 // bits, 8 if shuffled else 1, run // 2
 
     def kernel(arguments: int, first: int, end: int, scratch: int) -> None:
         a = read(Source, arguments)
         limbs = LIMB_COUNT if a.rule == LIMBS else 1
         multiplied = a.rule == PER_RUN and a.block > RUN and not shuffled
-        token_bytes, blocks = a.block * value_bytes + NOTE_BYTES, a.padded // a.block
+        token_bytes, blocks = a.block * value_bytes + TERM_BYTES * a.crossed + NOTE_BYTES, a.padded // a.block
         spare = scratch + 4 * a.padded
+        shifts = where_less(lane_numbers(run), half, zeros(int32, 1, 1, run) + UNSIGNED_SHIFT, SIGNED_SHIFT)
         for row in range(first, end):
-            inverse = begin_row(a, row, scratch)
+            inverse, crossed = begin_row(a, row, scratch), a.crossed > 0 and is_crossed(row % a.tokens)
             step, coming = 1.0 / inverse, a.x + (row + 1) * a.row_stride - scratch
             for limb in range(limbs):
                 tile, token = divmod(row * limbs + limb, a.tokens)
@@ -242,7 +270,7 @@ def prepare_packed(bits: int, run: int, shuffled: bool) -> Kernel:
                 for block in range(blocks if multiplied else 0):
                     note = target + (block * a.tokens + 1) * token_bytes - NOTE_BYTES
                     start, inverses = scratch + 4 * block * a.block, spare + block * a.block // 8
-                    put(float32, note + STEP, _choose_multipliers(start, a.block, note, inverses))
+                    put(float32, note + STEP, _choose_multipliers(start, a.block, note, inverses, crossed))
                 sums, unsummed, at = zeros(int32, 1, 1, run), a.span, target
                 for start in range(scratch, spare, 4 * a.block):
                     note = at + token_bytes - NOTE_BYTES
@@ -270,8 +298,13 @@ def prepare_packed(bits: int, run: int, shuffled: bool) -> Kernel:
                             _write_tables(at + 8 * i, wholes, spare)
                             sums += maximum(wholes, 0 - wholes)
                         else:
-                            store(at + i, deal(convert(wholes, int8), planes, 4))
                             sums += wholes * multiplier
+                            if crossed:
+                                wholes += shifts
+                                twice = sum_of(wholes * partners(wholes, half))
+                                term = half * UNSIGNED_SHIFT * SIGNED_SHIFT - (twice >> 1)
+                                put(int32, note - TERM_BYTES + i // 8, term)
+                            store(at + i, deal(convert(wholes, int8), planes, 4))
                     unsummed -= 1
                     if unsummed == 0:
                         total = sum_of(sums)

@@ -17,8 +17,9 @@ from llvmlite import ir
 from numba import types
 
 from tritwise.backends.cpu.simd import fives
+from tritwise.backends.cpu.simd.crossed import Crossed
 from tritwise.backends.cpu.simd.isa import HAS_GFNI, ISA, LANES
-from tritwise.backends.cpu.simd.language import I8, I32, I64, call_llvm, primitive
+from tritwise.backends.cpu.simd.language import I8, I64, call_llvm, primitive
 from tritwise.backends.cpu.simd.shuffles import Shuffles
 from tritwise.backends.cpu.simd.tile import (
     BYTES,
@@ -32,7 +33,7 @@ from tritwise.backends.cpu.simd.tile import (
     Tile,
     constant,
 )
-from tritwise.backends.cpu.simd.vector import gather, shuffle, splat
+from tritwise.backends.cpu.simd.vector import gather, shuffle
 
 
 @dataclass(frozen=True)
@@ -59,9 +60,6 @@ def _planes(tile: Tile) -> list[_Plane]:
 
 
 class _Multiplies(Emitter):
-    def broadcast(self, address: ir.Value, offset: int) -> ir.Value:
-        return splat(self.builder, self.load(address, offset, I32), LANES)
-
     def extract(self, word: ir.Value, plane: _Plane) -> ir.Value:
         b = self.builder
         if plane.mask == 0xFF:
@@ -76,7 +74,7 @@ class _Multiplies(Emitter):
     def multiply_add(self, sums: ir.Value | None, codes: ir.Value, x: ir.Value) -> ir.Value:
         b = self.builder
         if ISA.dot == "vpdpbusd":
-            sums = self.x86(f"avx512.vpdpbusd.{32 * LANES}", WORDS, sums or WORDS(None), codes, x)
+            sums = self.quads(sums or WORDS(None), codes, x)
             return self.pinned(sums) if self.tile.fives else sums
         operands = b.bitcast(codes, BYTES), b.bitcast(x, BYTES)
         if ISA.dot == "sdot":
@@ -179,9 +177,8 @@ def dot(_: Any, tile: Any, sums: Any, codes_at: Any, panel_bytes: Any, x_at: Any
         pieces = product(cells, range(0, PANEL, LANES))
         totals = [shuffle(builder, cell, range(first, first + LANES)) for cell, first in pieces]
         panels = [builder.add(values[2], builder.mul(values[3], I64(i))) for i in range(sums.columns)]
-        (Shuffles if tile.value.shuffled else _Multiplies)(builder, tile.value, panels).dot(
-            totals, values[4], values[5]
-        )
+        way = Shuffles if tile.value.shuffled else Crossed if tile.value.crossed else _Multiplies
+        way(builder, tile.value, panels).dot(totals, values[4], values[5])
         while (lanes := totals[0].type.count) < PANEL:
             halves = zip(totals[::2], totals[1::2], strict=True)
             totals = [shuffle(builder, low, range(2 * lanes), high) for low, high in halves]

@@ -7,6 +7,7 @@ from llvmlite import ir
 from tritwise.backends.cpu.simd import fives
 from tritwise.backends.cpu.simd.isa import ISA, LANES
 from tritwise.backends.cpu.simd.language import I8, I16, I32, Static, call_llvm, emit_prefetch, pointer
+from tritwise.backends.cpu.simd.vector import splat
 
 PANEL = 16  # rows
 RUN = 32  # columns that share a multiplier
@@ -14,6 +15,8 @@ MAX_MULTIPLIER = 32767
 PAIRED = ISA.dot in ("pmaddubsw", "portable")  # sums start as int16, two to a row
 MULTIPLIER_FORM = 0x10001 if PAIRED else 1  # a multiplier is stored times this
 NOTE_BYTES = 32  # what follows a token's activations in each block
+MULTIPLIERS = 16  # where a note has an int32 for each run
+TERM_BYTES = 16  # before a note, in a crossed tile
 AHEAD = 3072 if LANES == 16 else 1536  # how far each panel is prefetched; tuned on Zen 5 and Zen 3
 WORDS, HALVES, BYTES = (ir.VectorType(kind, LANES * 32 // kind.width) for kind in (I32, I16, I8))
 
@@ -30,6 +33,7 @@ class Tile(Static):
     unpacked: bool = False  # whether the codes have been spread to a byte each
     shuffled: bool = False  # whether the activations are tables for `shuffles.py`
     fives: bool = False  # whether the codes are five trits to a byte
+    crossed: bool = False  # whether `crossed.py` multiplies; only if unpacked and multiplied
 
     @property
     def run(self) -> int:
@@ -40,7 +44,7 @@ class Tile(Static):
     def run_bytes(self) -> int:
         if self.fives:
             return fives.BLOCK_BYTES
-        return PANEL * self.run * (8 if self.unpacked else self.bits) // 8
+        return PANEL * self.run * (8 if self.unpacked else self.bits) // 8 + 4 * PANEL * self.crossed
 
     @property
     def word(self) -> int:
@@ -49,7 +53,7 @@ class Tile(Static):
 
     @property
     def token_bytes(self) -> int:
-        return self.block * (8 if self.shuffled else 1) + NOTE_BYTES
+        return self.block * (8 if self.shuffled else 1) + TERM_BYTES * self.crossed + NOTE_BYTES
 
     @property
     def stride(self) -> int:
@@ -73,6 +77,9 @@ class Emitter:
     def load(self, address: ir.Value, offset: int, kind: ir.Type) -> ir.Value:
         return self.builder.load(pointer(self.builder, address, kind, offset), align=1)
 
+    def broadcast(self, address: ir.Value, offset: int) -> ir.Value:
+        return splat(self.builder, self.load(address, offset, I32), LANES)
+
     def prefetch(self, parts: range, index: int) -> None:
         """One line for each panel that starts among the parts, as long as the run has that many."""
         for panel, offset in (self.parts[i] for i in parts):
@@ -88,6 +95,10 @@ class Emitter:
         return self.x86(
             "avx2.pmadd.ub.sw" if LANES == 8 else "avx512.pmaddubs.w.512", HALVES, unsigned, signed
         )
+
+    def quads(self, sums: ir.Value, unsigned: ir.Value, signed: ir.Value) -> ir.Value:
+        """`sums` plus those of four neighbouring bytes' products."""
+        return self.x86(f"avx512.vpdpbusd.{32 * LANES}", WORDS, sums, unsigned, signed)
 
     def pinned(self, vector: ir.Value) -> ir.Value:
         """Keeps the work in order. LLVM would load everything first and add in a tree, and so spill."""
