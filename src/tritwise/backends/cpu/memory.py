@@ -1,6 +1,7 @@
 """Raw memory for kernels, which work on addresses."""
 
 import ctypes
+import threading
 
 import numpy as np
 
@@ -31,13 +32,14 @@ class Arena:
     """Buffers cut from large slabs, for which NumPy asks for huge pages. What is never touched is free."""
 
     def __init__(self) -> None:
-        self._rest = np.empty(0, np.uint8)
+        self._rest, self._lock = np.empty(0, np.uint8), threading.Lock()
 
     def take(self, nbytes: int) -> Buffer:
         needed = nbytes + ALIGNMENT
-        if needed > len(self._rest):
-            self._rest = np.empty(max(needed, min(SLAB_BYTES, 64 * needed)), np.uint8)
-        piece, self._rest = self._rest[:needed], self._rest[needed:]
+        with self._lock:
+            if needed > len(self._rest):
+                self._rest = np.empty(max(needed, min(SLAB_BYTES, 64 * needed)), np.uint8)
+            piece, self._rest = self._rest[:needed], self._rest[needed:]
         return Buffer(nbytes, within=piece)
 
 

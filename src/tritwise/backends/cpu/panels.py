@@ -94,21 +94,12 @@ layout_of = lru_cache(256)(Layout)
 
 
 def pack(matrix: CodedMatrix, allocate: Callable[[int], Buffer] = Buffer) -> Panels:
-    return pack_rows(matrix.coding, matrix.__getitem__, allocate, _has_code_3(matrix))
-
-
-def pack_rows(
-    coding: Coding,
-    read: Callable[[slice], CodedMatrix],
-    allocate: Callable[[int], Buffer] = Buffer,
-    has_code_3: bool = False,
-) -> Panels:
-    """Pack a matrix that is read a few rows at a time."""
-    layout = layout_of(coding, has_code_3)
+    coding = matrix.coding
+    layout = layout_of(coding, _has_code_3(matrix))
     nbytes = layout.panels * layout.panel_bytes
     panels = Panels(coding, nbytes, layout, allocate(nbytes))
     for rows, words, scales in panels.slabs(writing=True):
-        part, count = read(rows), rows.stop - rows.start
+        part, count = matrix[rows], rows.stop - rows.start
         codes = part.codes if layout.bits == part.bits else pack_codes(2 * unpack_codes(part.codes, 1), 2)
         codes = _padded(codes, count, layout.padded_columns * layout.bits // 8)
         words[...] = codes.view(np.uint32).reshape(words.shape)

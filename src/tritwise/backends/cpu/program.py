@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
 import numpy as np
@@ -28,6 +29,7 @@ from tritwise.step import MAX_OUTPUTS, PREVIOUS, Result, Step
 
 TOKENS, OUTPUTS, RESULT = map(operand, range(3))
 MAX_JOBS = 64
+MAX_LOADERS = 4  # each holds a few copies of a matrix
 REAL_MODEL_BYTES = 32 << 20
 Tilings = tuple[tuple[int, Tiling], ...]
 
@@ -36,19 +38,8 @@ class CpuProgram(Program):
     def __init__(self, plan: Plan) -> None:
         self._plan, self._constants = plan, Constants()
         self._cache, self._states = Cache(plan, self._constants), States(plan, self._constants)
-        self._weights: dict[Weight, panels.Panels | np.ndarray] = {}
-        self._last_reader: dict[Op, Op] = {}
-        arena = Arena()
-        for op in plan.ops:
-            self._last_reader.update(dict.fromkeys(_reads(op), op))
-            weight = op.table if isinstance(op, Embed) else op.weight if isinstance(op, Linear) else None
-            if weight and weight not in self._weights:
-                host = weight.read()
-                self._weights[weight] = (
-                    panels.pack(host, arena.take)
-                    if isinstance(host, CodedMatrix)
-                    else np.ascontiguousarray(host)
-                )
+        self._weights = _load_weights(plan)
+        self._last_reader: dict[Op, Op] = {each: op for op in plan.ops for each in _reads(op)}
         self._jobs: dict[tuple, Job] = {}
         self._sample = partial(sample, ids=np.arange(plan.logits.width))
         self._sampled: dict[int, int] = {}
@@ -167,6 +158,22 @@ class CpuProgram(Program):
 
 
 _EVERY_ROW = np.arange(MAX_OUTPUTS, dtype=np.int32)
+
+
+def _load_weights(plan: Plan) -> dict[Weight, panels.Panels | np.ndarray]:
+    """Several at a time: NumPy lets go of the interpreter while it decodes and copies."""
+    arena = Arena()
+
+    def load(weight: Weight) -> panels.Panels | np.ndarray:
+        host = weight.read()
+        return panels.pack(host, arena.take) if isinstance(host, CodedMatrix) else np.ascontiguousarray(host)
+
+    used = (
+        op.table if isinstance(op, Embed) else op.weight for op in plan.ops if isinstance(op, Embed | Linear)
+    )
+    weights = dict.fromkeys(used)
+    with ThreadPoolExecutor(min(get_threads(), MAX_LOADERS), "tritwise-loader") as loaders:
+        return dict(zip(weights, loaders.map(load, weights), strict=True))
 
 
 def _reads(op: Op) -> list[Value]:

@@ -33,7 +33,7 @@ MANY_TOKENS = 72 if CPU_NAME == "znver5" else 24
 
 # Whether there are adders to spare beside the multipliers, which `simd/crossed.py` puts to work.
 CROSSES = ISA.name == "avx512-vnni" and CPU_NAME == "znver5"
-CROSSED_TOKENS = 23  # that needs spread codes, and repays them from here on
+CROSSED_TOKENS = 28  # that needs spread codes, and repays them from here on
 
 MAX_PANELS = max(TILES.streaming.values())  # matrices are padded to whole tiles
 BAND_BYTES = 160 << 10  # of spread codes or of sums in a unit, for an L2 cache of 512 KiB or more
