@@ -96,9 +96,9 @@ def sweep(memory: np.ndarray, streams: int) -> None:
     job.finish().run()
 
 
-def _run(job: Job, x: np.ndarray, out: np.ndarray, bias_at: int, w_at: int) -> Replay:
-    job.run(address_of(x), address_of(out), bias_at, w_at)
-    return job.run
+def _run(job: Replay, x: np.ndarray, out: np.ndarray, bias_at: int, w_at: int) -> Replay:
+    job(address_of(x), address_of(out), bias_at, w_at)
+    return job
 
 
 def _optional(vector: np.ndarray | None) -> tuple[Form, int]:
@@ -128,26 +128,26 @@ def _ends(
 
 
 @lru_cache(JOBS)
-def _packed_job(*key: Any) -> Job | None:
+def _packed_job(*key: Any) -> Replay | None:
     *forms, layout, rule, threads = key
     if not (ends := _ends(*forms)):
         return None
     add_packed(job := Job(threads), ends[0], W, layout, rule, ends[1])
-    return job.finish()
+    return job.finish().replay()
 
 
 @lru_cache(JOBS)
-def _dense_job(*key: Any) -> Job | None:
+def _dense_job(*key: Any) -> Replay | None:
     *forms, (shape, strides, dtype), threads = key
     if not (ends := _ends(*forms)):
         return None
     w, batches = Rows(W, strides[-2], strides[-1], KINDS[dtype]), (shape[0], strides[0]) if shape[2:] else ()
     add_dense(job := Job(threads), ends[0], w, shape[-2:], ends[1], *batches)
-    return job.finish()
+    return job.finish().replay()
 
 
 @lru_cache(JOBS)
-def _norm_job(forms: tuple, eps: float, center: bool, threads: int) -> Job | None:
+def _norm_job(forms: tuple, eps: float, center: bool, threads: int) -> Replay | None:
     shape, strides, dtype, out_strides, weight, bias = forms
     axes = collapse(shape[:-1], strides, out_strides)
     if len(axes) > 3:
@@ -169,4 +169,4 @@ def _norm_job(forms: tuple, eps: float, center: bool, threads: int) -> Job | Non
     else:
         scratch = SQUARE_BYTES + (3 + turned) * row_bytes
         job.add(compiled(norm.norm_rows), norm.NormedRows._make((*fields, 0)), rows, columns + 256, scratch)
-    return job.finish()
+    return job.finish().replay()

@@ -4,6 +4,7 @@ from functools import lru_cache
 
 import numpy as np
 
+from tritwise.backends.base import Replay
 from tritwise.backends.cpu.compiler import compiled
 from tritwise.backends.cpu.job import Job
 from tritwise.backends.cpu.kernels.gemm import Gemm, gemm
@@ -19,8 +20,8 @@ ONE = 0x3F800000  # as float32
 Layout = tuple[bool, int]  # whether rows are contiguous, and the leading dimension
 
 
-def job_for(a: np.ndarray, b: np.ndarray, out: np.ndarray, accumulate: bool) -> Job | None:
-    """A job on (a, out, nothing, b), if that beats NumPy's `matmul` and BLAS can take the strides."""
+def job_for(a: np.ndarray, b: np.ndarray, out: np.ndarray, accumulate: bool) -> Replay | None:
+    """A job, if that beats NumPy's `matmul` and BLAS can take the strides."""
     if not accumulate and out.size * len(b) > SMALL:
         return None
     layouts = _layout(a), _layout(b), _layout(out)
@@ -34,7 +35,7 @@ def matmul(a: np.ndarray, b: np.ndarray, out: np.ndarray, accumulate: bool) -> N
         return
     a, b = (each if _layout(each) else each.copy() for each in (a, b))
     if job := job_for(a, b, out, accumulate):
-        job.run(address_of(a), address_of(out), 0, address_of(b))
+        job(address_of(a), address_of(out), 0, address_of(b))
         return
     step = max(1, PART // out.shape[1])
     for first in range(0, len(out), step):
@@ -56,7 +57,7 @@ def _layout(matrix: np.ndarray) -> Layout | None:
 
 
 @lru_cache(1024)
-def _job(a: Layout, b: Layout, out: Layout, m: int, n: int, k: int, accumulate: bool, threads: int) -> Job:
+def _job(a: Layout, b: Layout, out: Layout, m: int, n: int, k: int, accumulate: bool, threads: int) -> Replay:
     """SciPy's own wrapper would copy strided operands, so we call the routine that it exports."""
     from numba.extending import get_cython_function_address
 
@@ -66,5 +67,5 @@ def _job(a: Layout, b: Layout, out: Layout, m: int, n: int, k: int, accumulate: 
     flips = (ord("N" if by_rows == out[0] else "T") for _, by_rows, _ in (left, right))
     fields = *flips, *sizes, k, ONE, *left[::2], *right[::2], ONE * accumulate, OUT, out[1], routine
     job = Job(threads)
-    job.add(compiled(gemm), Gemm._make(fields), 1, 1)  # BLAS has threads of its own
-    return job.finish()
+    job.add(compiled(gemm), Gemm._make(fields), 1, m * n * k // 4)  # one unit: BLAS has threads of its own
+    return job.finish().replay()

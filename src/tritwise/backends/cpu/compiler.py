@@ -31,13 +31,12 @@ lock = threading.RLock()
 LOCK_SECONDS = 10  # a kernel compiles in less
 
 Kernel = Callable[[int, int, int, int], None]  # (arguments, first unit, end unit, the thread's scratch)
-_SIGNATURE = numba.void(*[numba.intp] * 4)
 _compiled: dict[tuple, Any] = {}
 
 binding.initialize_native_asmparser()  # for inline assembly
 
 
-def compiled(make: Callable[..., Kernel], *constants: Hashable) -> int:
+def compiled(make: Callable[..., Callable[..., None]], *constants: Hashable) -> int:
     """The address of the kernel make(*constants)."""
     key = (make, *constants)
     if key not in _compiled:
@@ -58,6 +57,10 @@ def cache_folder() -> Path:
     return Path(root, "kernels", f"{ISA.name}-{digest.hexdigest()[:16]}")
 
 
+def _signature(kernel: Callable) -> Any:
+    return numba.void(*[numba.intp] * kernel.__code__.co_argcount)
+
+
 def _load_or_compile(kernel: Kernel) -> Any:
     try:
         cache_folder().mkdir(parents=True, exist_ok=True)
@@ -70,7 +73,7 @@ def _load_or_compile(kernel: Kernel) -> Any:
                 shutil.rmtree(cache_folder())
                 return _through_cache(kernel)
     except (OSError, RuntimeError):  # no home, a read-only or full disk, or a stopped process has the lock
-        return numba.cfunc(_SIGNATURE, **OPTIONS)(kernel)
+        return numba.cfunc(_signature(kernel), **OPTIONS)(kernel)
 
 
 def _through_cache(kernel: Kernel) -> Any:
@@ -79,7 +82,7 @@ def _through_cache(kernel: Kernel) -> Any:
     with global_compiler_lock:  # the setting is Numba's own, so put it back
         theirs, config.CACHE_DIR = config.CACHE_DIR, str(cache_folder())
         try:
-            function = numba.cfunc(_SIGNATURE, cache=True, **OPTIONS)(kernel)
+            function = numba.cfunc(_signature(kernel), cache=True, **OPTIONS)(kernel)
         finally:
             config.CACHE_DIR = theirs
     if not function.cache_hits:

@@ -1,15 +1,19 @@
 """Work for the thread pool, described once and run many times."""
 
+import ctypes
 import struct
 from collections import defaultdict
 from contextvars import ContextVar
-from functools import cache
+from functools import cache, partial
+from itertools import chain
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from tritwise.backends.base import Replay
 from tritwise.backends.cpu import compiler
-from tritwise.backends.cpu.memory import ALIGNMENT, address_of, round_up
+from tritwise.backends.cpu.kernels import brief
+from tritwise.backends.cpu.memory import ALIGNMENT, Buffer, address_of, round_up
 from tritwise.backends.cpu.pool import MAX_UNITS, STAGE_BYTES, Pool
 from tritwise.backends.cpu.simd.language import field_is_float
 from tritwise.errors import ShapeError
@@ -18,7 +22,9 @@ from tritwise.errors import ShapeError
 CLAIM_COST = 1 << 15  # the least that is worth claiming
 SHARED_COST = 1 << 17  # a smaller job stays on the calling thread
 INTERRUPT_COST = 1 << 31  # Python gets to see Ctrl-C after about this much
+BRIEF_BYTES = 1 << 17  # the most memory that a small job keeps for itself, to do without the pool
 
+_HOLDING_THE_GIL = ctypes.PYFUNCTYPE(None, *[ctypes.c_void_p] * 5)
 _TAG = 56  # addresses of operands are written as offsets from a high tag until they are known
 
 lent_pool: ContextVar[Pool | None] = ContextVar("lent_pool", default=None)  # serves in place of our own
@@ -73,7 +79,7 @@ class Job:
         self._memory = np.empty(table // 8 + sum(len(stage[1]) for stage in self._stages), np.int64)
         self._words, start, at = self._memory.data.cast("B").cast("q"), address_of(self._memory), table
         self._blanks: dict[int, list[tuple[int, int]]] = defaultdict(list)
-        self._alone = sum(self._costs) < SHARED_COST
+        self._alone = sum(self._costs) < SHARED_COST or all(stage[2] == 1 for stage in self._stages)
         for index, (kernel, arguments, units, least) in enumerate(self._stages):
             grain = MAX_UNITS if self._alone else least
             struct.pack_into("4q", self._words, index * STAGE_BYTES, kernel, start + at, units, grain)
@@ -104,6 +110,24 @@ class Job:
                 if not self._alone:
                     pool.wake()
                 pool.run(first, end)
+
+    def replay(self) -> Replay:
+        """Like `run`, on four addresses. It takes the job over, so ask once and do not use `run`."""
+        if sum(self._costs) >= SHARED_COST or self._workspace_bytes + self._scratch_bytes > BRIEF_BYTES:
+            return self.run
+        own, start = Buffer(self._workspace_bytes + self._scratch_bytes), address_of(self._memory)
+        for word, offset in self._workspace_blanks:
+            self._words[word] = own.address + offset
+        blanks = [
+            brief.Blank(which, start + 8 * word, offset) for which, word, offset in self._operand_blanks
+        ]
+        fields = [
+            *brief.Brief(0, *self._parts[0], own.address + self._workspace_bytes, len(blanks)),
+            *chain(*blanks),
+        ]
+        record: Any = (ctypes.c_int64 * len(fields))(*fields)
+        record.owners = own, self._memory
+        return partial(_HOLDING_THE_GIL(compiler.compiled(brief.run_brief)), record)
 
     def _fit(self, pool: Pool) -> None:
         pool.arrange(self.threads, self._scratch_bytes, self._workspace_bytes)
