@@ -22,18 +22,18 @@ def compilations(process):
 
 def test_first_runs_share_one_cache_and_damage_is_repaired(tmp_path):
     cache = tmp_path / "a caché"
-    assert sum(map(compilations, [start(cache), start(cache)])) >= 2
+    assert sum(map(compilations, [start(cache), start(cache)])) >= 3
     assert compilations(start(cache)) == 0
     for file in cache.rglob("*.nbc"):
         data = file.read_bytes()  # one is cut short, and one gets a hole that Numba would not notice
         file.write_bytes(data[:1000] if "pool" in file.name else data[:400] + bytes(400) + data[800:])
-    assert compilations(start(cache)) == 2
+    assert compilations(start(cache)) == 3
     assert compilations(start(cache)) == 0
 
 
 def test_runs_without_any_cache(tmp_path):
     (tmp_path / "file").touch()
-    assert compilations(start(tmp_path / "file" / "cache")) == 2
+    assert compilations(start(tmp_path / "file" / "cache")) == 3
 
 
 def test_ctrl_c_in_a_callback_of_the_compiler_is_not_lost(tmp_path):

@@ -6,6 +6,7 @@ import sys
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
+from typing import NamedTuple
 
 import numpy as np
 import psutil
@@ -14,6 +15,11 @@ import torch
 
 import tritwise as tw
 from tritwise import machine
+from tritwise.backends.cpu.compiler import compiled
+from tritwise.backends.cpu.job import CLAIM_COST, Job
+from tritwise.backends.cpu.memory import address_of
+from tritwise.backends.cpu.simd.language import read
+from tritwise.backends.cpu.simd.threads import fetch_add
 
 rng = np.random.default_rng(0)
 W = tw.quantize(rng.standard_normal((1500, 1024), np.float32))
@@ -38,6 +44,42 @@ def test_the_thread_count_changes_no_bit(rows):
         tw.set_threads(threads)
         assert np.array_equal(product(rows), expected)
         assert sum(thread.name == "tritwise" for thread in threading.enumerate()) == threads - 1
+
+
+class Tally(NamedTuple):
+    done: int  # units of the whole job, so far
+    before: int  # units in the stages before this one
+    marks: int
+
+
+def tally():
+    def kernel(arguments, first, end, scratch):
+        a = read(Tally, arguments)
+        for unit in range(first, end):
+            fetch_add(a.marks + 8 * unit, 1 if fetch_add(a.done, 1) >= a.before else 1000)
+
+    return kernel
+
+
+@pytest.mark.parametrize("threads", [2, 5, 16])
+def test_each_unit_runs_once_and_after_the_stage_before(threads):
+    units, costs = rng.choice([0, 1, 2, 3, 17, 100], 300), rng.choice([1000, 10_000, CLAIM_COST], 300)
+    done, marks, job = np.zeros(1, np.int64), np.zeros(units.sum(), np.int64), Job(threads)
+    for count, cost, before in zip(units, costs, np.cumsum(units) - units, strict=True):
+        job.add(compiled(tally), Tally(address_of(done), before, address_of(marks[before:])), count, cost)
+    job.finish()
+    for _ in range(200):
+        done[0] = 0
+        job.run()
+        assert done[0] == len(marks)
+    assert (marks == 200).all()
+
+
+def test_python_threads_share_a_small_job():
+    w, xs = X[:5, :200], [X[row : row + 1, :200] for row in range(60)] * 20
+    with ThreadPoolExecutor(6) as threads:
+        for x, y in zip(xs, threads.map(tw.linear, xs, [w] * len(xs)), strict=True):
+            np.testing.assert_allclose(y, x @ w.T, atol=1e-3)
 
 
 def test_python_threads_share_the_pool():

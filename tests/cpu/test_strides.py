@@ -109,3 +109,16 @@ def test_matmul_repeats_on_new_operands():
             expected = kernels.linear(a, b.T, out if seed % 2 else None)
             require_close(tw.matmul(a, b, out, seed % 2), expected)
             require_close(tw.matmul(a, b), kernels.linear(a, b.T))
+
+
+@pytest.mark.parametrize("coding", ["ternary", "ternary64"])
+def test_many_int8_rows_that_reach_both_ends(coding):
+    """Winograd's product leaves a byte room for only one of 127 and -127; see simd/crossed.py."""
+    rng = np.random.default_rng(0)
+    w = random_matrix(rng, coding, 200, 512)
+    x = rng.choice(np.array([-3, 3], np.float32), (80, 512))
+    x[:6], x[6:12], x[12:18] = 3, -3, 0
+    x[18:24, 300], x[24:30, 7] = -np.inf, np.nan
+    y, finite = tw.linear(x, tw.PackedMatrix(w), activations="int8"), np.isfinite(x).all(axis=1)
+    assert not np.isfinite(y[~finite]).any()
+    require_close(y[finite], kernels.linear(x[finite], w), 1e-4)

@@ -10,11 +10,20 @@ piece, and the next combines those measures and normalises.
 import math
 from typing import NamedTuple
 
-from numba import float32, float64
+from numba import float32, float64, uint16
 
 from tritwise.backends.cpu.compiler import Kernel
 from tritwise.backends.cpu.kernels.turn import SQUARE_BYTES, read_turned
-from tritwise.backends.cpu.simd.floats import F32, WIDTH, load_floats, read_row, store_floats
+from tritwise.backends.cpu.simd.floats import (
+    F32,
+    WIDTH,
+    load_floats,
+    narrow,
+    read_row,
+    store_floats,
+    store_some,
+    widen,
+)
 from tritwise.backends.cpu.simd.language import get, helper, inline, prefetch, put, read
 from tritwise.backends.cpu.simd.vector import (
     Vec,
@@ -31,6 +40,7 @@ from tritwise.backends.cpu.simd.vector import (
 STEP = 2 * WIDTH  # two vectors at a time hide the latency of the sums
 HUGE = 1e30  # a mean of squares whose sum may have overflowed
 SHRINK = 2.0**-80  # brings the squares of any float32 into range
+AHEAD = 2048  # bytes
 PIECE = 4096  # columns
 PIECE_BYTES = 16  # its mean and its variance, as float64
 
@@ -70,7 +80,13 @@ class NormedRows(NamedTuple):
 
 
 @inline
-def _moments(row: int, columns: int, guess: float, out: int) -> tuple[float, float]:
+def _is_copied(a: NormedRows) -> bool:
+    """Then a row's end is read whole: a masked load would have to wait for the copy to reach the cache."""
+    return a.kind != F32 or a.x_stride != 4
+
+
+@inline
+def _moments(a: NormedRows, row: int, columns: int, guess: float, out: int) -> tuple[float, float]:
     """The mean of the deviations from `guess`, and that of their squares."""
     sums = squares = zeros(float32, 1, 1, STEP)
     whole = columns // STEP * STEP
@@ -80,8 +96,9 @@ def _moments(row: int, columns: int, guess: float, out: int) -> tuple[float, flo
         deviation = load(float32, row + i, STEP) - guess
         sums, squares = sums + deviation, fma(deviation, deviation, squares)
     if whole < columns:
-        last = load_first(float32, row + 4 * whole, STEP, columns - whole) - guess
-        last = where_less(lane_numbers(STEP), columns - whole, last, zeros(float32, 1, 1, STEP))
+        at = row + 4 * whole
+        last = load(float32, at, STEP) if _is_copied(a) else load_first(float32, at, STEP, columns - whole)
+        last = where_less(lane_numbers(STEP), columns - whole, last - guess, zeros(float32, 1, 1, STEP))
         sums, squares = sums + last, fma(last, last, squares)
     return sum_of(sums) * (1 / columns), sum_of(squares) * (1 / columns)
 
@@ -98,7 +115,7 @@ def _measure(a: NormedRows, row: int, columns: int, out: int, spare: int) -> Mea
     guess = float32(sum_of(load(float32, row, WIDTH)) / WIDTH if a.center and columns >= WIDTH else 0)
     offset, variance, shrunk = 0.0, 0.0, False
     for attempt in range(4):
-        offset, energy = _moments(row, columns, guess, out)
+        offset, energy = _moments(a, row, columns, guess, out)
         offset = offset if a.center else 0.0
         variance = energy - offset * offset
         if attempt == 0 and not energy < HUGE:
@@ -127,21 +144,33 @@ def _normalise(
     factor = 1 / math.sqrt(max(variance, 0.0) + (a.eps * SHRINK * SHRINK if shrunk else a.eps))
     scale, shift = float32(factor), float32(-offset * factor)
     whole = columns // WIDTH * WIDTH
+    line = guess, scale, shift
     if a.kind == F32 and a.out_stride == 4:
         for at in range(0, 4 * whole, 4 * WIDTH):
             prefetch(coming + at)
-            y = fma(load(float32, row + at, WIDTH) - guess, scale, shift)
-            store(out + at, fma(y, _whole(weight, at), _whole(bias, at)))
+            store(out + at, _result(row, at, line, weight, bias))
+    elif a.kind != F32 and a.out_stride == 2:
+        for at in range(0, 2 * whole, 2 * WIDTH):
+            prefetch(coming + at)
+            prefetch(out + at + AHEAD)
+            store(out + at, narrow(_result(row, 2 * at, line, weight, bias), a.kind))
     else:
         for i in range(0, whole, WIDTH):
-            prefetch(coming + 2 * i)
-            y = fma(load(float32, row + 4 * i, WIDTH) - guess, scale, shift)
-            y = fma(y, _whole(weight, 4 * i), _whole(bias, 4 * i))
-            store_floats(out + i * a.out_stride, a.kind, a.out_stride, WIDTH, y)
+            store_floats(
+                out + i * a.out_stride, a.kind, a.out_stride, WIDTH, _result(row, 4 * i, line, weight, bias)
+            )
     if whole < columns:
-        y = fma(load_first(float32, row + 4 * whole, WIDTH, columns - whole) - guess, scale, shift)
+        at = row + 4 * whole
+        y = load(float32, at, WIDTH) if _is_copied(a) else load_first(float32, at, WIDTH, columns - whole)
+        y = fma(y - guess, scale, shift)
         y = fma(y, load(float32, weight[2], WIDTH), load(float32, bias[2], WIDTH))
-        store_floats(out + whole * a.out_stride, a.kind, a.out_stride, columns - whole, y)
+        store_some(out + whole * a.out_stride, a.kind, a.out_stride, columns - whole, y)
+
+
+@inline
+def _result(row: int, at: int, line: tuple[float, float, float], weight: Vector, bias: Vector) -> Vec:
+    y = fma(load(float32, row + at, WIDTH) - line[0], line[1], line[2])
+    return fma(y, _whole(weight, at), _whole(bias, at))
 
 
 @inline
@@ -181,9 +210,12 @@ def _places(a: NormedRows, outer: int, middle: int, inner: int) -> tuple[int, in
 
 @inline
 def _as_floats(a: NormedRows, x: int, columns: int, target: int) -> int:
-    if a.kind == F32 and a.x_stride == 4:
+    if not _is_copied(a):
         return x
-    read_row(target, columns, x, a.kind, a.x_stride, columns)
+    if columns < WIDTH and a.kind != F32 and a.x_stride == 2:  # a call would take longer than the row
+        store(target, widen(load_first(uint16, x, WIDTH, columns), a.kind))
+    else:
+        read_row(target, columns, x, a.kind, a.x_stride, columns)
     return target
 
 

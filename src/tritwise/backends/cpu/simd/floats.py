@@ -158,6 +158,12 @@ def store_floats(address: int, kind: int, stride: int, count: int, x: Vec) -> No
 
 @helper
 def _store_some(address: int, kind: int, stride: int, count: int, x: Vec) -> None:
+    store_some(address, kind, stride, count, x)
+
+
+@inline
+def store_some(address: int, kind: int, stride: int, count: int, x: Vec) -> None:
+    """`store_floats`, where `count` is usually below WIDTH and never above."""
     if kind == F32 and stride == 4:
         store_first(address, x, count)
     elif kind != F32 and stride == 2:
