@@ -242,3 +242,8 @@ class Plan:
 def inputs(op: Op) -> list[Value | Prepare]:
     """The earlier ops whose results `op` reads."""
     return [value for value in vars(op).values() if isinstance(value, Value | Prepare)]
+
+
+def sources(op: Op) -> list[Value]:
+    """The same for a back end whose products prepare their own input, so that `Prepare` is looked through."""
+    return [each.x if isinstance(each, Prepare) else each for each in inputs(op)]

@@ -1,11 +1,14 @@
 """How well a model predicts given tokens."""
 
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from math import exp, log
 
 import numpy as np
 
+from tritwise.backends.reference.sampling import log_probability
 from tritwise.errors import ArgumentError, ModelError
+from tritwise.machine import get_threads
 from tritwise.runtime.engine import Engine
 
 
@@ -43,8 +46,10 @@ def _log_likelihood(engine: Engine, tokens: list[int], first: int) -> float:
     terms: list[float] = []
 
     def take(position: int, logits: np.ndarray) -> None:
-        for row, target in zip(logits, tokens[position + 1 :], strict=False):
-            terms.append(float(log_softmax(row)[target]))
+        terms.extend(helpers.map(log_probability, logits, tokens[position + 1 : position + 1 + len(logits)]))
 
-    engine.score(tokens[:-1], first, take)
+    with ThreadPoolExecutor(
+        get_threads(), "tritwise-scorer"
+    ) as helpers:  # one thread would keep a GPU waiting
+        engine.score(tokens[:-1], first, take)
     return sum(terms)

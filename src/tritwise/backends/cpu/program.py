@@ -2,7 +2,6 @@
 
 from collections import defaultdict
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
 import numpy as np
@@ -21,15 +20,26 @@ from tritwise.backends.cpu.memory import Arena, Constants, address_of, round_up
 from tritwise.backends.cpu.operands import Input, Output, rows_of
 from tritwise.backends.cpu.packed import add_packed, matrix_fields
 from tritwise.backends.cpu.simd.floats import WIDTH
+from tritwise.backends.loading import load_weights
 from tritwise.backends.reference.sampling import log_probability, sample
-from tritwise.coded import CodedMatrix
+from tritwise.coded import CodedMatrix, HostMatrix
 from tritwise.machine import get_threads
-from tritwise.plan import Attention, DeltaNet, Embed, Linear, Op, Plan, Prepare, Select, Value, Weight, inputs
+from tritwise.plan import (
+    Attention,
+    DeltaNet,
+    Embed,
+    Linear,
+    Op,
+    Plan,
+    Prepare,
+    Select,
+    Value,
+    sources,
+)
 from tritwise.step import MAX_OUTPUTS, PREVIOUS, Result, Step
 
 TOKENS, OUTPUTS, RESULT = map(operand, range(3))
 MAX_JOBS = 64
-MAX_LOADERS = 4  # each holds a few copies of a matrix
 REAL_MODEL_BYTES = 32 << 20
 Tilings = tuple[tuple[int, Tiling], ...]
 
@@ -38,8 +48,8 @@ class CpuProgram(Program):
     def __init__(self, plan: Plan) -> None:
         self._plan, self._constants = plan, Constants()
         self._cache, self._states = Cache(plan, self._constants), States(plan, self._constants)
-        self._weights = _load_weights(plan)
-        self._last_reader: dict[Op, Op] = {each: op for op in plan.ops for each in _reads(op)}
+        self._weights = load_weights(plan, partial(_place, Arena()))
+        self._last_reader: dict[Op, Op] = {each: op for op in plan.ops for each in sources(op)}
         self._jobs: dict[tuple, Job] = {}
         self._sample = partial(sample, ids=np.arange(plan.logits.width))
         self._sampled: dict[int, int] = {}
@@ -102,7 +112,7 @@ class CpuProgram(Program):
         for op in self._plan.ops:
             if not isinstance(op, Value):
                 continue
-            x, *_ = [values[each] for each in _reads(op)] or [Input(Rows(0, 0), rows)]
+            x, *_ = [values[each] for each in sources(op)] or [Input(Rows(0, 0), rows)]
             count, handed_on = outputs if isinstance(op, Select) else x.count, None
             if isinstance(op, Linear) and op.residual:
                 handed_on = op.residual
@@ -128,7 +138,7 @@ class CpuProgram(Program):
             elif not handed_on:
                 _add_gather(job, x.rows, op.width, OUTPUTS, out, count)
             values[op] = Input(out, count)
-            for each in set(_reads(op)):
+            for each in set(sources(op)):
                 if self._last_reader[each] is op and each is not handed_on:
                     free[_row_bytes(each)].append(values[each].rows)
         return job.finish()
@@ -160,25 +170,8 @@ class CpuProgram(Program):
 _EVERY_ROW = np.arange(MAX_OUTPUTS, dtype=np.int32)
 
 
-def _load_weights(plan: Plan) -> dict[Weight, panels.Panels | np.ndarray]:
-    """Several at a time: NumPy lets go of the interpreter while it decodes and copies."""
-    arena = Arena()
-
-    def load(weight: Weight) -> panels.Panels | np.ndarray:
-        host = weight.read()
-        return panels.pack(host, arena.take) if isinstance(host, CodedMatrix) else np.ascontiguousarray(host)
-
-    used = (
-        op.table if isinstance(op, Embed) else op.weight for op in plan.ops if isinstance(op, Embed | Linear)
-    )
-    weights = dict.fromkeys(used)
-    with ThreadPoolExecutor(min(get_threads(), MAX_LOADERS), "tritwise-loader") as loaders:
-        return dict(zip(weights, loaders.map(load, weights), strict=True))
-
-
-def _reads(op: Op) -> list[Value]:
-    """A product prepares its own input, so `Prepare` is looked through."""
-    return [each.x if isinstance(each, Prepare) else each for each in inputs(op)]
+def _place(arena: Arena, host: HostMatrix) -> panels.Panels | np.ndarray:
+    return panels.pack(host, arena.take) if isinstance(host, CodedMatrix) else np.ascontiguousarray(host)
 
 
 def _row_bytes(op: Value | Prepare) -> int:

@@ -55,10 +55,11 @@ class Loan(_api.GPUBuffer):
     """Stands for a buffer, and hands it back to `spares` when the last view of it has gone."""
 
     def __init__(self, buffer: Any, spares: deque) -> None:
-        vars(self).update(vars(buffer), lent=buffer, spares=spares)
+        self.__dict__.update(vars(buffer))
+        self.lent, self.spares = buffer, spares
 
     def __del__(self) -> None:
-        vars(self)["spares"].append(vars(self)["lent"])
+        self.spares.append(self.lent)
 
 
 def new_encoder(device: Any) -> Any:

@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from tritwise.backends.base import Backend, Program
+from tritwise.backends.loading import load_weights
 from tritwise.backends.webgpu import linear, matrix, tuning
 from tritwise.backends.webgpu.array import WebGpuArray
 from tritwise.backends.webgpu.attention import AttentionLayer, Schedule, page_bytes
@@ -25,8 +26,20 @@ from tritwise.backends.webgpu.prepare import Transform, rotate
 from tritwise.backends.webgpu.rows import StepBuffers
 from tritwise.backends.webgpu.sampling import DRAWN, Sampler
 from tritwise.backends.webgpu.shaders import Shaders
-from tritwise.coded import CodedMatrix
-from tritwise.plan import Attention, DeltaNet, Embed, Linear, Op, Plan, Prepare, Select, Value, Weight, inputs
+from tritwise.coded import CodedMatrix, HostMatrix
+from tritwise.plan import (
+    Attention,
+    DeltaNet,
+    Embed,
+    Linear,
+    Op,
+    Plan,
+    Prepare,
+    Select,
+    Value,
+    inputs,
+    sources,
+)
 from tritwise.step import MAX_OUTPUTS, MAX_ROWS, PAGE_TOKENS, Result, Step
 
 GATHER_THREADS = 64
@@ -65,10 +78,7 @@ class WebGpuProgram(Program):
         }
         self.sampler = Sampler(shaders, self.step, plan.logits.width)
 
-        load = cache(self._load)
-        self.weights = {op: load(op.table) for op in self.ops if isinstance(op, Embed)} | {
-            op: load(op.weight) for op in self.ops if isinstance(op, Linear)
-        }
+        self.weights = load_weights(plan, self._place)
         transform = cache(partial(Transform.of, backend))
         self.transforms: dict[Op, Transform] = {
             op: transform(op.norm if isinstance(op, Prepare) else None, op.rotation)
@@ -144,8 +154,7 @@ class WebGpuProgram(Program):
             self._lists[size] = listed
         return self._lists[size]
 
-    def _load(self, weight: Weight) -> GpuMatrix | DenseShards:
-        host = weight.read()
+    def _place(self, host: HostMatrix) -> GpuMatrix | DenseShards:
         if isinstance(host, CodedMatrix):
             return matrix.pack(self.gpu, host)
         every, most = range(len(host)), max(self.gpu.binding_limit // host[0].nbytes // 8, 1) * 8
@@ -153,9 +162,6 @@ class WebGpuProgram(Program):
 
     def _allocate(self) -> dict[Op, WebGpuArray]:
         """An array for each value, shared with those that are never live at the same time."""
-
-        def sources(op: Op) -> list[Op]:
-            return [each.x if isinstance(each, Prepare) else each for each in inputs(op)]
 
         last_reader = {source: op for op in self.ops for source in sources(op)}
         values: dict[Op, WebGpuArray] = {}
@@ -191,7 +197,7 @@ class WebGpuProgram(Program):
 
     def _embed(self, op: Embed, out: WebGpuArray) -> Iterator[Dispatch]:
         table, tokens, (signs, _, block) = (
-            self.weights[op],
+            self.weights[op.table],
             {"sampled": self.step.sampled},
             self.transforms[op],
         )
@@ -212,7 +218,7 @@ class WebGpuProgram(Program):
         return self.shaders.dispatch("gather", len(out) * per_row, reads, {"out": out}, params, **constants)
 
     def _linear(self, op: Linear, x: WebGpuArray, out: WebGpuArray) -> Iterator[Dispatch]:
-        w, shaders = self.weights[op], self.shaders.baking(len(out) == 1)
+        w, shaders = self.weights[op.weight], self.shaders.baking(len(out) == 1)
         fusion = linear.Fusion(self.transforms[op.x], op.residual is not None, op.gate)
         if op.residual and self.values[op.residual] is not self.values[op]:
             yield from copy(self.shaders, self.values[op.residual][: len(out)], out)
