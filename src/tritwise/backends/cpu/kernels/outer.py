@@ -18,7 +18,17 @@ from tritwise.backends.cpu.compiler import Kernel
 from tritwise.backends.cpu.kernels import epilogue
 from tritwise.backends.cpu.kernels.dense import DenseProduct, unit_of
 from tritwise.backends.cpu.kernels.turn import SQUARE_BYTES, read_turned
-from tritwise.backends.cpu.simd.floats import F32, WIDTH, fma_pairs, load_floats, size_of, store_floats, widen
+from tritwise.backends.cpu.simd.floats import (
+    BF16,
+    F32,
+    WIDTH,
+    fma_pairs,
+    load_floats,
+    narrow_normal,
+    size_of,
+    store_floats,
+    widen,
+)
 from tritwise.backends.cpu.simd.isa import LANES
 from tritwise.backends.cpu.simd.language import Static, helper, inline, prefetch, read
 from tritwise.backends.cpu.simd.vector import (
@@ -136,13 +146,16 @@ def _add_chunk(
 def _write(tile: OuterTile, arguments: int, sums: int, row: int, tokens: int, start: int, count: int) -> None:
     a, width = read(DenseProduct, arguments), tile.outputs
     if count == width and not (a.bias or a.gate or a.accumulate):  # on short rows the checks would show
-        out = epilogue.place(a, row, start)
+        out, paired = epilogue.place(a, row, start), tile.paired and a.out_stride == 2
         for at in range(sums, sums + 4 * tokens * width, 4 * width):
             for i in range(0, width, WIDTH):
-                prefetch(out + (width + i) * a.out_stride)
-                store_floats(
-                    out + i * a.out_stride, a.out_kind, a.out_stride, WIDTH, load(float32, at + 4 * i, WIDTH)
-                )
+                y = load(float32, at + 4 * i, WIDTH)
+                if paired:
+                    prefetch(out + 2 * (width + i))
+                    store(out + 2 * i, narrow_normal(y, BF16))
+                else:
+                    prefetch(out + (width + i) * a.out_stride)
+                    store_floats(out + i * a.out_stride, a.out_kind, a.out_stride, WIDTH, y)
             out += a.out_row_stride
         return
     for token in range(tokens):

@@ -87,7 +87,12 @@ def _fma_pairs(_: Any, x: Any, y: Any, z: Any) -> Any:
     return cellwise(broadcast(x, y, z), (x, y, z), apply)
 
 
-fma_pairs = _fma_pairs if HAS_PAIRS else fma  # no tile is paired then, but its branch is still compiled
+@primitive
+def _narrow_normal(_: Any, x: Any, kind: Any) -> Any:
+    """`narrow` to bfloat16 in one instruction, which takes subnormals as 0."""
+    halves, bits = (ir.VectorType(each, x.lanes) for each in (_Bfloat(), I16))
+    name = "llvm.x86.avx512bf16.cvtneps2bf16.512"
+    return cellwise(x.like(uint16), (x, kind), lambda b, x, _: b.bitcast(call_llvm(b, name, halves, x), bits))
 
 
 @inline
@@ -113,6 +118,10 @@ def narrow(x: Vec, kind: int) -> Vec:
     bits = view(x, int32)
     rounded = (bits + 0x7FFF + (bits >> 16 & 1)) >> 16
     return convert(where_less(magnitude_bits(x), INFINITY_BITS + 1, rounded, 0x7FC0), uint16)
+
+
+# Without the instructions no tile is paired, but its branches are still compiled.
+fma_pairs, narrow_normal = (_fma_pairs, _narrow_normal) if HAS_PAIRS else (fma, narrow)
 
 
 @inline
