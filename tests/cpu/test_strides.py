@@ -7,7 +7,7 @@ from ml_dtypes import bfloat16
 import tritwise as tw
 from tritwise.backends.reference import kernels
 from tritwise.conformance.case import require_close
-from tritwise.conformance.packed import CODINGS, random_matrix
+from tritwise.conformance.packed import CODINGS, random_matrix, require_product
 
 SIZES = 1, 2, 5, 16, 17, 47, 64, 97, 130, 530
 
@@ -80,6 +80,8 @@ def test_packed_with_few_outputs(coding):
         x, w, bias = view(rng, (m, k)), random_matrix(rng, coding, n, k), view(rng, (n,))
         y = tw.linear(x, tw.PackedMatrix(w), bias, out=view(rng, (m, n)))
         require_close(y, kernels.linear(x, w, bias))
+        for rule in ("int8", "int8_per_token") if n < 16 and coding.startswith("ternary") else ():
+            require_product(tw.linear(x, tw.PackedMatrix(w), bias, rule), x, w, rule, bias)
 
 
 @pytest.mark.parametrize("dtype", [np.float32, bfloat16])

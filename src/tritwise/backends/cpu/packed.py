@@ -36,8 +36,9 @@ TABLE_PANELS = 80  # in a band of look-ups, whose sums must stay in that cache t
 MIN_TABLE_ROWS = 192  # fewer do not repay building the tables
 MAX_TABLE_COLUMNS = 1 << 15  # as many as one chain of float32 sums keeps its accuracy for
 MAX_SPREAD_BYTES = 4 << 20  # for a single tile
-FLOAT_OUTPUTS = 128  # up to here, float activations may meet decoded weights
-OUTPUTS_PER_ROW = 8  # that can be decoded while a row is rounded
+# Activations stay in float for so many outputs at most, and so many for each row past the third.
+FLOAT_OUTPUTS = {"float": 128, "int8": PANEL, "int8_per_token": 0}
+OUTPUTS_PER_ROW = {"float": 8, "int8": 1, "int8_per_token": 0}
 MACS_PER_COST = 8  # int8 multiply-adds that take as long as a byte from memory
 
 
@@ -62,8 +63,8 @@ def add_packed(job: Job, x: Input, w: int, layout: Layout, rule: Rule, out: Outp
 
 def _floats_pay(layout: Layout, rule: Rule, count: int) -> bool:
     """With few outputs, it takes longer to round the activations than to decode the weights."""
-    few = layout.rows <= min(FLOAT_OUTPUTS, OUTPUTS_PER_ROW * (count - 3))
-    return rule == "float" and few and 4 * round_up(layout.rows, PANEL) * layout.columns <= PREPARED_BYTES
+    most = min(FLOAT_OUTPUTS[rule], OUTPUTS_PER_ROW[rule] * (count - 3))
+    return layout.rows <= most and 4 * round_up(layout.rows, PANEL) * layout.columns <= PREPARED_BYTES
 
 
 def _add_floats(job: Job, x: Input, w: int, layout: Layout, out: Output) -> None:
