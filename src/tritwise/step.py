@@ -31,6 +31,13 @@ class Sampling:
     allowed: np.ndarray | None = None  # never empty
 
 
+def token_set(tokens: Sequence[int], vocabulary: int) -> np.ndarray:
+    """As `Sampling` has them."""
+    words, ids = np.zeros(-(-vocabulary // 32), np.uint32), np.array(tokens, np.uint32)
+    np.bitwise_or.at(words, ids >> 5, np.uint32(1) << (ids & 31))
+    return words
+
+
 @dataclass(slots=True)
 class Segment:
     """Consecutive tokens of one sequence. A step has at most one segment per slot.
@@ -45,9 +52,13 @@ class Segment:
     tokens: Sequence[int]
     pages: Sequence[int]  # covers every position up to the last token's; sequences may share full pages
     outputs: int = 1  # how many of the last tokens need logits
-    sampling: Sampling | None = None  # needs outputs == 1
+    sampling: Sampling | list[Sampling] | None = None  # one for each output; PREVIOUS may not follow several
     state_in: int = EMPTY
     state_out: int = 0  # what it held before may be anything, NaN included
+
+    @property
+    def samplings(self) -> list[Sampling]:
+        return [self.sampling] if isinstance(self.sampling, Sampling) else self.sampling or []
 
 
 class Rows(NamedTuple):
@@ -69,7 +80,7 @@ class Step:
 
     @property
     def samplings(self) -> list[Sampling]:
-        return [segment.sampling for segment in self.segments if segment.sampling is not None]
+        return [each for segment in self.segments for each in segment.samplings]
 
     def rows(self) -> Rows:
         tokens: list[int] = []

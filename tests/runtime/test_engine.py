@@ -118,7 +118,8 @@ class RecurrentChecksums(Checksums):
 
 def make_engine(queues, recurrent=False, **limits):
     program = (RecurrentChecksums if recurrent else Checksums)(queues, **limits)
-    return Engine(program, SimpleNamespace(cache_bytes_per_token=1 << 16, state_bytes=recurrent << 30))
+    sizes = {"cache_bytes_per_token": 1 << 16, "state_bytes": recurrent << 30}
+    return Engine(program, SimpleNamespace(logits=SimpleNamespace(width=VOCABULARY), **sizes))
 
 
 @pytest.fixture(params=[False, True], ids=["blocking", "queueing"])

@@ -16,7 +16,7 @@ from tritwise.errors import DeviceError
 from tritwise.models.decoder import record
 from tritwise.models.synthetic import TINY, TINY_HYBRID, random_checkpoint
 from tritwise.plan import Plan, Rule
-from tritwise.step import EMPTY, MAX_OUTPUTS, MAX_ROWS, PREVIOUS, Sampling, Segment, Step
+from tritwise.step import EMPTY, MAX_OUTPUTS, MAX_ROWS, PREVIOUS, Sampling, Segment, Step, token_set
 
 Rng = np.random.Generator
 
@@ -237,6 +237,19 @@ def _sampling(model: str, device: str, rng: Rng) -> None:
     require(wrong == 0, f"{wrong} sampled tokens differ")
 
 
+def _scoring(device: str, rng: Rng) -> None:
+    """The last rows of a prompt each draw the one token that they are allowed."""
+    tokens, targets = (rng.integers(TINY.vocabulary, size=count).tolist() for count in (50, 37))
+    draws = [Sampling(allowed=token_set([target], TINY.vocabulary)) for target in targets]
+    step = Step([Segment(0, 0, tokens, [0], len(draws), draws)], logits=True, logprobs=True)
+    result = _program("ternary", device, 1).submit(step)()
+    assert result.logits is not None
+    require(result.tokens == targets, "a forbidden token was drawn")
+    require_close(
+        np.array(result.logprobs), np.array(list(map(log_probability, result.logits, targets))), 1e-5
+    )
+
+
 def _look_ahead(device: str, rng: Rng) -> None:
     """A step that is queued behind the one that samples its token gets that token."""
     program = _program("ternary", device, 2)
@@ -268,6 +281,7 @@ def cases() -> Iterator[Case]:
     for model in "ternary", "bitnet":
         yield Case("model", f"{model}-sampling", partial(_sampling, model), common=model == "ternary")
     yield Case("model", "long", _long, common=False)
+    yield Case("model", "scoring", _scoring, common=False)
     yield Case("model", "look_ahead", _look_ahead)
     for model in ROTATED:
         yield Case("model", f"{model}-one_sequence", partial(_one_sequence, model), common=False)

@@ -6,8 +6,9 @@ The engine has no thread of its own. Whoever is waiting for a token runs the nex
 import os
 import threading
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from math import nan
 from typing import NamedTuple
 
 import numpy as np
@@ -19,7 +20,7 @@ from tritwise.runtime.cache import Lease, PageCache
 from tritwise.runtime.request import Request, Token
 from tritwise.runtime.scheduler import Scheduler
 from tritwise.runtime.snapshots import SnapshotCache
-from tritwise.step import MAX_OUTPUTS, MAX_ROWS, Result, Segment, Step
+from tritwise.step import MAX_OUTPUTS, MAX_ROWS, Result, Sampling, Segment, Step, token_set
 
 # A CPU takes seconds over MAX_ROWS, which the requests that are streaming would feel.
 HOST_SHARED_ROWS = 128
@@ -34,7 +35,7 @@ class _Flight(NamedTuple):
 
 class Engine:
     def __init__(self, program: Program, plan: Plan) -> None:
-        self.program = program
+        self.program, self._vocabulary = program, plan.logits.width
         self.cache = (
             SnapshotCache(program, plan.cache_bytes_per_token, plan.state_bytes)
             if plan.state_bytes
@@ -85,23 +86,50 @@ class Engine:
     def score(
         self, tokens: list[int], first: int, take: Callable[[int, np.ndarray], object], rows: int = MAX_ROWS
     ) -> None:
-        """Call `take(position, logits)` for the positions from `first` on, in steps of up to `rows`.
+        """Call `take(position, logits)` for the positions from `first` on, in steps of up to `rows`."""
 
-        Nothing is taken from the cache or left in it. Requests pause meanwhile.
-        """
+        def hand_over(position: int, result: Result) -> None:
+            assert result.logits is not None
+            take(position, result.logits)
+
+        self._read(tokens, first, rows, hand_over)
+
+    def log_probabilities(self, tokens: list[int], first: int) -> list[float]:
+        """Of each token after position `first`. It is drawn with all others forbidden, so logits stay put."""
+        found: list[float] = []
+
+        def take(position: int, result: Result) -> None:
+            drawn = zip(result.tokens, tokens[position + 1 :], result.logprobs or (), strict=False)
+            found.extend(logprob if token == wanted else nan for token, wanted, logprob in drawn)
+
+        self._read(tokens[:-1], first, MAX_ROWS, take, tokens[1:])
+        return found
+
+    def _read(
+        self,
+        tokens: list[int],
+        first: int,
+        rows: int,
+        take: Callable[[int, Result], object],
+        targets: Sequence[int] = (),
+    ) -> None:
+        """Nothing is taken from the cache or left in it. Requests pause meanwhile."""
         with self._alone():
             lease = Lease()
             try:
                 while (start := lease.length) < len(tokens):
                     end = min(len(tokens), start + rows, max(start, first) + MAX_OUTPUTS)
                     outputs = max(0, end - max(start, first))
+                    allowed = (token_set([each], self._vocabulary) for each in targets[end - outputs : end])
+                    draws = [Sampling(allowed=each) for each in allowed]
                     with HeldInterrupt():
                         self.cache.begin_step()
                         states = self.cache.advance(lease, [], end)
-                        segment = Segment(0, start, tokens[start:end], lease.table, outputs, None, *states)
-                        logits = self.program.submit(Step([segment], logits=outputs > 0))().logits
-                    if logits is not None and outputs:
-                        take(end - outputs, logits)
+                        segment = Segment(0, start, tokens[start:end], lease.table, outputs, draws, *states)
+                        step = Step([segment], logits=outputs > len(draws), logprobs=bool(draws))
+                        result = self.program.submit(step)()
+                    if outputs:
+                        take(end - outputs, result)
             finally:
                 self.cache.release(lease, [])
 

@@ -11,7 +11,7 @@ import numpy as np
 from tritwise.errors import ModelError, TritwiseError
 from tritwise.runtime.cache import Lease, Turns
 from tritwise.runtime.options import Options
-from tritwise.step import Sampling
+from tritwise.step import Sampling, token_set
 
 Finish = Literal["stop", "length", "cancelled", "error"]
 
@@ -74,11 +74,7 @@ class Request:
             float(options.min_p),
         )
         self._penalty = float(options.repetition_penalty)
-        self._seen: np.ndarray | None = None
-        if self._penalty != 1:
-            self._seen = np.zeros(-(-vocabulary // 32), np.uint32)
-            ids = np.array(prompt, np.uint32)
-            np.bitwise_or.at(self._seen, ids >> 5, np.uint32(1) << (ids & 31))
+        self._seen = None if self._penalty == 1 else token_set(prompt, vocabulary)
 
     def ready(self) -> bool:
         """Whether there is something new for the reader."""

@@ -1,14 +1,11 @@
 """How well a model predicts given tokens."""
 
 import sys
-from concurrent.futures import ThreadPoolExecutor
 from math import exp, log
 
 import numpy as np
 
-from tritwise.backends.reference.sampling import log_probability
 from tritwise.errors import ArgumentError, ModelError
-from tritwise.machine import get_threads
 from tritwise.runtime.engine import Engine
 
 
@@ -34,22 +31,8 @@ def perplexity(engine: Engine, tokens: list[int], window: int, leading: list[int
     while start < len(tokens) - 1:
         prefix = leading if start else []
         end = min(start + window - len(prefix), len(tokens) - 1)
-        total += _log_likelihood(engine, prefix + tokens[start : end + 1], len(prefix))
+        total += sum(engine.log_probabilities(prefix + tokens[start : end + 1], len(prefix)))
         start = end
     if not (loss := -total / (len(tokens) - 1)) < log(sys.float_info.max):
         raise ModelError("The perplexity is not finite, so the model's weights are probably damaged.")
     return exp(loss)
-
-
-def _log_likelihood(engine: Engine, tokens: list[int], first: int) -> float:
-    """Of the tokens after position `first`."""
-    terms: list[float] = []
-
-    def take(position: int, logits: np.ndarray) -> None:
-        terms.extend(helpers.map(log_probability, logits, tokens[position + 1 : position + 1 + len(logits)]))
-
-    with ThreadPoolExecutor(
-        get_threads(), "tritwise-scorer"
-    ) as helpers:  # one thread would keep a GPU waiting
-        engine.score(tokens[:-1], first, take)
-    return sum(terms)

@@ -116,9 +116,16 @@ def encode(step: Step, shape: Shape, tile_tokens: int, pages: np.ndarray, states
             segments += first, end - first, segment.state_in == EMPTY, *ends
         for row in range(first, end if shape.tiles else first, tile_tokens):
             tiles += row, min(tile_tokens, end - row)
-        draw = segment.sampling or Sampling()
-        settings = draw.temperature, min(draw.top_k, 1 << 30), draw.top_p, draw.min_p, draw.key, draw.penalty
-        for row in range(end - segment.outputs, end):
+        draws = segment.samplings or [Sampling()] * segment.outputs
+        for row, draw in zip(range(end - segment.outputs, end), draws, strict=False):
+            settings = (
+                draw.temperature,
+                min(draw.top_k, 1 << 30),
+                draw.top_p,
+                draw.min_p,
+                draw.key,
+                draw.penalty,
+            )
             outputs += _OUTPUT.pack(row, *settings, append(draw.seen), append(draw.allowed))
     rows += (0, -1, 0, 0, 0) * (shape.rows - end)
     segments += (0, 0, 0, 0, 0) * (shape.segments - len(step.segments))

@@ -15,6 +15,9 @@ def sample(logits: np.ndarray, sampling: Sampling, own_token: int, ids: np.ndarr
     ids = np.arange(len(logits)) if ids is None else ids
     if not logits.max() < np.inf:
         return -1
+    if sampling.allowed is not None:  # often only a few
+        kept = np.flatnonzero(_bits(sampling.allowed)[ids])
+        ids, logits = ids[kept], logits[kept]
     logits = adjust(logits, sampling, own_token, ids)
     if sampling.temperature == 0:
         return int(ids[logits.argmax()])
@@ -36,11 +39,11 @@ def adjust(logits: np.ndarray, sampling: Sampling, own_token: int, ids: np.ndarr
     if sampling.penalty != 1:
         repeated = ids == own_token
         if sampling.seen is not None:
-            repeated |= _members(sampling.seen, ids)
+            repeated |= _bits(sampling.seen)[ids]
         penalty = np.float32(sampling.penalty)
         logits = np.where(repeated, np.where(logits > 0, logits / penalty, logits * penalty), logits)
     if sampling.allowed is not None:
-        logits = np.where(_members(sampling.allowed, ids), logits, -np.inf)
+        logits = np.where(_bits(sampling.allowed)[ids], logits, -np.inf)
     return logits
 
 
@@ -62,5 +65,5 @@ def _mix(h: np.ndarray) -> np.ndarray:
     return h ^ h >> 16
 
 
-def _members(tokens: np.ndarray, ids: np.ndarray) -> np.ndarray:
-    return np.unpackbits(tokens.view(np.uint8), bitorder="little").view(bool)[ids]
+def _bits(tokens: np.ndarray) -> np.ndarray:
+    return np.unpackbits(tokens.view(np.uint8), bitorder="little").view(bool)
