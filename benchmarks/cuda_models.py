@@ -25,9 +25,10 @@ REPEATS = 5
 WITHOUT_PEER = {"2b4t"}  # llama.cpp leaves its head on the CPU
 
 
-def our_turn(model, deep: bool) -> dict[str, float]:
+def our_turn(model, deep: bool, prompts: list[int]) -> dict[str, float]:
     fresh = measure(model, PROMPT, TOKENS, 0, REPEATS, "all")
     rates = {"decode": fresh["decode_tps"], "prompt": fresh["prompt_tps"]}
+    rates |= {f"prompt {n}": measure(model, n, 0, 0, 3, "all")["prompt_tps"] for n in prompts}
     if deep:
         rates["deep"] = measure(model, 0, TOKENS, DEPTH, 3, "all")["decode_tps"]
 
@@ -38,15 +39,20 @@ def our_turn(model, deep: bool) -> dict[str, float]:
     return rates | {"generate": median(generate() for _ in range(3))}
 
 
-def peer_turn(program: Path, file: Path, deep: bool) -> dict[str, float]:
+def peer_turn(program: Path, file: Path, deep: bool, prompts: list[int]) -> dict[str, float]:
     """Its first samples of a prompt are slow, even after its own warm-up, so its best one counts."""
-    sizes = ["-p", PROMPT, "-n", TOKENS, "-d", f"0,{DEPTH}" if deep else 0, "-r", 3]
-    text = output_of([program, "-m", file, "-ngl", 99, "-fa", 1, *sizes, "-o", "json"])
     names = {(PROMPT, 0): "prompt", (0, 0): "decode", (0, DEPTH): "deep"}
-    tests = {
-        names.get((test["n_prompt"], test["n_depth"])): test for test in json.loads(text[text.index("[\n") :])
-    }
-    return {name: max(test["samples_ts"]) for name, test in tests.items() if name}
+    names |= {(n, 0): f"prompt {n}" for n in prompts}
+    runs = [["-p", PROMPT, "-n", TOKENS, "-d", f"0,{DEPTH}" if deep else 0]]
+    if prompts:
+        runs.append(["-p", ",".join(map(str, prompts)), "-n", 0])
+    rates = {}
+    for sizes in runs:
+        text = output_of([program, "-m", file, "-ngl", 99, "-fa", 1, *sizes, "-r", 3, "-o", "json"])
+        for test in json.loads(text[text.index("[\n") :]):
+            if name := names.get((test["n_prompt"], test["n_depth"])):
+                rates[name] = max(test["samples_ts"])
+    return rates
 
 
 def main() -> None:
@@ -57,6 +63,7 @@ def main() -> None:
     parser.add_argument(
         "--models", nargs="+", choices=MODELS, default=[name for name in MODELS if name != "tiny"]
     )
+    parser.add_argument("--prompts", nargs="*", type=int, default=[], help="more lengths of prompt")
     parser.add_argument("--rounds", type=int, default=3, help="turns that each program gets")
     parser.add_argument("--folder", type=Path, default=Path(tempfile.gettempdir()) / "tritwise-models")
     parser.add_argument("--out", type=Path, help="save the rows here too")
@@ -68,9 +75,11 @@ def main() -> None:
         model = tw.load(model_file(args.folder, shape, our_kind, rotated=True), "cuda")
         deep, samples = shape.startswith("bonsai-"), defaultdict(lambda: defaultdict(list))
         for _ in range(args.rounds):
-            turns = {"tritwise": our_turn(model, deep)}
+            turns = {"tritwise": our_turn(model, deep, args.prompts)}
             if args.peer and name not in WITHOUT_PEER:
-                turns["llama.cpp"] = peer_turn(args.peer, model_file(args.folder, shape, peer_kind), deep)
+                turns["llama.cpp"] = peer_turn(
+                    args.peer, model_file(args.folder, shape, peer_kind), deep, args.prompts
+                )
             for program, rates in turns.items():
                 for test, rate in rates.items():
                     samples[test][program].append(round(rate, 1))

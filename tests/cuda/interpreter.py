@@ -44,8 +44,15 @@ def run_assembly(code, *operands):
     """The results of one of `ptx.py`'s snippets. Only their bits count."""
     global shared
     numbers = [int(n, 0) for n in re.findall(r"[ \[](0x\w+|\d+)[;,\]]", code)]
-    if "wait_group" in code:
+    if "wait_" in code:
         return [np.zeros(1, np.int32)]
+    if "prefetch" in code:
+        return [np.zeros(operands[0].shape, np.int32)]
+    if "cp.async" in code:
+        assert not (operands[0] % 16).any() and not (operands[1] % 16).any()
+        for i in range(4):
+            shared[operands[0] // 4 + i] = load(operands[1] + np.uint64(4 * i), np.dtype(np.int32))
+        return [operands[0]]
     if "ld.global" in code and "v4" in code:
         assert not (operands[0] % 16).any()
         return [load(operands[0] + np.uint64(4 * i), np.dtype(np.int32), *operands[1:]) for i in range(4)]

@@ -12,6 +12,9 @@ from tests.cuda.offline import CARDS, CompilingGpu  # noqa: E402
 from tritwise.backends.cuda.backend import CudaBackend  # noqa: E402
 from tritwise.backends.cuda.forward import Forward  # noqa: E402
 from tritwise.backends.cuda.message import shape_of  # noqa: E402
+from tritwise.backends.cuda.operands import Source, Target  # noqa: E402
+from tritwise.backends.cuda.packed import packed_product  # noqa: E402
+from tritwise.backends.cuda.rotation import Signs  # noqa: E402
 from tritwise.conformance.packed import random_matrix  # noqa: E402
 from tritwise.models.decoder import record  # noqa: E402
 from tritwise.models.synthetic import TINY_HYBRID, random_checkpoint  # noqa: E402
@@ -64,9 +67,18 @@ def test_weights_are_unpacked_only_once_the_tensor_cores_have_read_the_last(back
     assert code.index("wait_group.sync.aligned 0") < code.index("sub.f16x2") < code.index("wgmma.mma_async")
 
 
+@pytest.mark.parametrize(("m", "first"), [(1, "image_kernel"), (64, "round_kernel")])
+def test_the_kernel_that_rounds_also_rotates(backend, m, first):
+    w = backend.pack(random_matrix(np.random.default_rng(0), "ternary", 4096, 512))
+    source, target = Source.of(torch.empty(m, 512), torch.empty(512), 1e-6), Target.of(torch.empty(m, 4096))
+    packed_product(backend.gpu, source, w, "int8", target, "store", Signs(torch.empty(512), 512))
+    assert [kernel.name for kernel in backend.gpu.compiled[:-1]] == [first]
+
+
 def test_dense_and_norm(backend):
     w, x = torch.empty(256, 1024, dtype=torch.bfloat16), torch.empty(2, 1024)
     backend.dense_linear(x, w, torch.empty(256), torch.empty(2, 256))
+    backend.dense_linear(x, w.T.contiguous().T, None, torch.empty(2, 256))
     backend.norm(x, x[0], x[1], 1e-5, True, torch.empty_like(x))
     assert "ld.global.v4" in last_code(backend)
 

@@ -26,6 +26,10 @@ if not cuda.hardware():
 
 import torch
 
+from tritwise.backends.cuda.operands import Source, Target
+from tritwise.backends.cuda.packed import packed_product
+from tritwise.backends.cuda.rotation import Signs
+
 
 @pytest.fixture
 def rng():
@@ -71,6 +75,38 @@ def test_the_tiles_of_real_layers(rng, coding, rule, m, n, k):
     require_product(y.cpu().numpy()[:, some], x, w[some], rule)
     for _ in range(20):  # a race spoils few sums, and not in every run
         assert torch.equal(y, tw.linear(rows, packed, activations=rule))
+
+
+@pytest.mark.parametrize("m", [1, 2, 40])
+@pytest.mark.parametrize(("block", "k"), [(32, 96), (512, 6144), (1024, 17408), (4096, 12288)])
+def test_a_row_is_rotated_as_it_is_rounded(rng, m, block, k):
+    x, w, gain = activations(rng, m, k), random_matrix(rng, "ternary_row", 300, k), rng.random(k, np.float32)
+    flips, backend = rng.choice(np.float32([-1, 1]), k), get_backend("cuda")
+    rows, gains, signs = map(backend.upload, (x, gain, flips))
+    y, source = torch.empty(m, 300, device="cuda"), Source.of(rows, gains, 1e-6)
+    packed_product(backend.gpu, source, backend.pack(w), "int8", Target.of(y), "store", Signs(signs, block))
+    rotated = kernels.hadamard(kernels.norm(x, gain, None, 1e-6, False) * flips, block)
+    require_product(y, rotated.astype(np.float32), w, "int8")
+
+
+@pytest.mark.parametrize("m", [1, 37, 300])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16], ids=str)
+def test_dense_products_keep_their_accuracy_when_pytorch_may_use_tf32(monkeypatch, m, dtype):
+    monkeypatch.setattr(torch.backends.cuda.matmul, "fp32_precision", "tf32")
+    x, w = torch.randn(m, 7000, device="cuda"), torch.randn(7000, 1001, device="cuda").to(dtype).T
+    expected = (x.double() @ w.double().T).cpu().numpy()
+    for weights in w, w.contiguous(), w[:200]:
+        require_close(tw.linear(x, weights), expected[:, : len(weights)])
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16], ids=str)
+def test_what_cublas_multiplies_is_summed_in_float32_even_under_autocast(dtype):
+    x, w, bias = (torch.randn(shape, device="cuda").to(dtype) for shape in [(9, 30000), (30000, 40), (40,)])
+    exact = x.double() @ w.double() + bias
+    with torch.autocast("cuda", torch.bfloat16):
+        y = tw.linear(x, w.T, bias)
+    assert y.dtype is dtype
+    assert (y - exact).norm() <= 1.05 * (exact.to(dtype) - exact).norm() + 2e-6 * exact.norm()
 
 
 @pytest.mark.parametrize(("n", "k"), [(4096, 4096), (2560, 2560), (12288, 2048)])

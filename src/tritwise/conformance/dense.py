@@ -142,6 +142,8 @@ def cases() -> Iterator[Case]:
     yield case("dense", _linear_views, np.float16, bfloat16, 2, 2)
     yield case("dense", _rows_alone, bfloat16, 50, False)
     yield case("dense", _rows_alone, bfloat16, 300, True)
+    yield case("dense", _linear, np.float32, 2, 5, 20000)
+    yield case("dense", _linear, np.float16, 37, 70, 3004)
     for sizes in (1, 200, 3, 130), (2, 2, 300, 40):
         yield case("dense", _linear_batches, *sizes)
     for m in 4, 40:
@@ -150,7 +152,7 @@ def cases() -> Iterator[Case]:
 
     for flips, accumulate in product(("nnn", "tnn", "ntn", "ttn", "ntt", "sss"), (False, True)):
         yield case("matmul", _matmul, (67, 45, 131), flips, accumulate)
-    for shape in (1, 1, 1), (1, 300, 7), (300, 1, 50), (5, 3, 3000), (260, 270, 1):
+    for shape in (1, 1, 1), (1, 300, 7), (300, 1, 50), (5, 3, 3000), (260, 270, 1), (3, 301, 2003):
         yield case("matmul", _matmul, shape, "nnn", True)
     yield case("matmul", _matmul, (1030, 1100, 1050), "tnn", True)
     for size in 64, 1024:

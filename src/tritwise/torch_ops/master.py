@@ -104,6 +104,12 @@ def _bit_linear_backward(
         get_backend(x.device), *operands, scales.contiguous(), recipe, working
     )
     grad = as_type(as_rows(grad), working)
+    if for_x and for_weight and rounded is not None and working is x.dtype and x.numel() > weight.numel():
+        grad_weight = multiply(grad.T, rounded, weight.new_empty(weight.shape))
+        return [
+            shaped_like(multiply(grad, floats, rounded), x),
+            grad_weight,
+        ]  # the larger memory serves again
     if for_x:
         grads.append(x.new_empty(x.shape))
         multiply(grad, floats, as_rows(grads[0]))

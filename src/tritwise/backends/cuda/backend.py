@@ -1,22 +1,22 @@
 """The back end's public face: it brings arrays into the shapes that the kernels take."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import get_args
 
 import numpy as np
 import torch
 import triton
 
-from tritwise.backends.base import Backend, Program
-from tritwise.backends.cuda import weights
+from tritwise.backends.base import Backend, Program, Replay
+from tritwise.backends.cuda import blas, halves, weights
 from tritwise.backends.cuda.dense import dense_product
-from tritwise.backends.cuda.gpu import Gpu, Launch
-from tritwise.backends.cuda.matmul import matmul
+from tritwise.backends.cuda.gpu import Gpu
 from tritwise.backends.cuda.norm import norm
 from tritwise.backends.cuda.operands import Source, Target
 from tritwise.backends.cuda.packed import packed_product
 from tritwise.backends.cuda.program import CudaProgram
-from tritwise.backends.cuda.repeats import Repeats
+from tritwise.backends.cuda.tape import replay
 from tritwise.backends.cuda.weights import CudaPacked
 from tritwise.backends.strides import collapse
 from tritwise.coded import CodedMatrix
@@ -29,7 +29,7 @@ class CudaBackend(Backend):
     extensions = frozenset(get_args(Extension))
 
     def __init__(self, name: str, gpu: Gpu) -> None:
-        self.name, self.gpu, self.repeats = name, gpu, Repeats(gpu)
+        self.name, self.gpu = name, gpu
 
     def describe(self) -> str:
         card = torch.cuda.get_device_properties(self.gpu.device)
@@ -61,28 +61,44 @@ class CudaBackend(Backend):
     def unpack(self, packed: CudaPacked) -> CodedMatrix:
         return weights.unpack(packed)
 
-    def packed_linear(self, x: Tensor, w: CudaPacked, bias: Tensor | None, rule: Rule, out: Tensor) -> None:
-        def product(x: Tensor, y: Tensor) -> Launch | None:
-            return packed_product(self.gpu, Source.of(x), w, rule, Target.of(y, bias))
+    def packed_linear(
+        self, x: Tensor, w: CudaPacked, bias: Tensor | None, rule: Rule, out: Tensor
+    ) -> Replay | None:
+        def product(x: Tensor, y: Tensor) -> Replay | None:
+            def call(gpu: Gpu) -> None:
+                packed_product(gpu, Source.of(x), w, rule, Target.of(y, bias))
 
-        self.repeats.run((w.identity, rule), (x, bias, out), lambda: _by_rows(x, out, product), w.arrays)
+            return replay(self.gpu, (w.identity, rule), (x, y, bias, None), call, w.arrays)
 
-    def dense_linear(self, x: Tensor, w: Tensor, bias: Tensor | None, out: Tensor) -> None:
-        def product(x: Tensor, y: Tensor) -> Launch:
-            return dense_product(self.gpu, Source.of(x), w, Target.of(y, bias))
+        return _by_rows(x, out, product)
 
-        self.repeats.run(
-            "dense", (x, w, bias, out), lambda: product(x, out) if w.ndim == 3 else _by_rows(x, out, product)
-        )
+    def dense_linear(self, x: Tensor, w: Tensor, bias: Tensor | None, out: Tensor) -> Replay | None:
+        product = partial(self._multiply, w, bias, False)
+        return product(x, out) if w.ndim == 3 else _by_rows(x, out, product)
 
-    def matmul(self, a: Tensor, b: Tensor, out: Tensor, accumulate: bool) -> None:
-        self.repeats.run(("matmul", accumulate), (a, b, out), lambda: matmul(self.gpu, a, b, out, accumulate))
+    def matmul(self, a: Tensor, b: Tensor, out: Tensor, accumulate: bool) -> Replay | None:
+        return self._multiply(b.t(), None, accumulate, a, out)
+
+    def _multiply(
+        self, w: Tensor, bias: Tensor | None, accumulate: bool, x: Tensor, out: Tensor
+    ) -> Replay | None:
+        halved = w.ndim == 2 and halves.pays(x, w)
+        if w.ndim == 2 and not halved and blas.suits(x, w):
+            blas.product(x, w, bias, out, accumulate)
+            return None
+
+        def call(gpu: Gpu) -> None:
+            product = halves.product if halved else dense_product
+            product(gpu, Source.of(x), w, Target.of(out, bias), "add" if accumulate else "store")
+
+        return replay(self.gpu, ("dense", accumulate), (x, out, bias, w), call)
 
     def norm(
         self, x: Tensor, weight: Tensor | None, bias: Tensor | None, eps: float, center: bool, out: Tensor
-    ) -> None:
-        self.repeats.run(
-            (eps, center), (x, weight, bias, out), lambda: norm(self.gpu, x, weight, bias, eps, center, out)
+    ) -> Replay | None:
+        operands = x, None if out is x else out, bias, weight
+        return replay(
+            self.gpu, (eps, center), operands, lambda gpu: norm(gpu, x, weight, bias, eps, center, out)
         )
 
     def compile(self, plan: Plan) -> Program:
@@ -91,13 +107,14 @@ class CudaBackend(Backend):
             return CudaProgram(self.gpu, plan)
 
 
-def _by_rows(x: Tensor, out: Tensor, product: Callable[[Tensor, Tensor], Launch | None]) -> Launch | None:
+def _by_rows(x: Tensor, out: Tensor, product: Callable[[Tensor, Tensor], Replay | None]) -> Replay | None:
     """Run a product on x [..., K] and out [..., N] as matrices: views, wherever rows are evenly spaced."""
     if x.ndim == 2:
         return product(x, out)
     rows, n = x.reshape(-1, x.shape[-1]), out.shape[-1]
     if out.is_contiguous() or len(collapse(out.shape[:-1], out.stride())) == 1:
-        return product(rows, out.view(-1, n))
+        again = product(rows, out.view(-1, n))
+        return again if rows.data_ptr() == x.data_ptr() else None
     product(rows, y := out.new_empty(len(rows), n))
     out.copy_(y.view(out.shape))
     return None

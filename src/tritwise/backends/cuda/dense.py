@@ -1,11 +1,8 @@
 """Float weights: y[B, M, N] = x[B, M, K] @ w[Bw, N, K].T; input batch i uses weight batch i // (B / Bw).
 
-Few rows   Up to four share one pass over the weights. A row's sum is a chain of fused multiply-adds in each
-           lane, and then a sum across lanes. No load has a say in the layout, so neither the other rows nor
-           their alignment can change a row's bits.
-Many rows  Tensor cores. Operands of one 16-bit type go in as they are; against bfloat16 weights x is cut
-           into three bfloat16 limbs; any other pair takes three TF32 products. Each block's sum is added in
-           float32, since tensor cores cut long sums short.
+Up to four rows share one pass over the weights. A row's sum is a chain of fused multiply-adds in each lane,
+and then a sum across lanes. No load has a say in the layout, so neither the other rows nor their alignment
+can change a row's bits. More rows go to `dense_gemm.py`, as do weights that are few and very long.
 """
 
 # Kernels grow tuples, and compare types that are constants.
@@ -19,22 +16,24 @@ import triton
 import triton.language as tl
 
 from tritwise.backends.cuda import ptx
-from tritwise.backends.cuda.gpu import Gpu, Launch, ceil_div, power_above, power_below
+from tritwise.backends.cuda.dense_gemm import dense_gemm
+from tritwise.backends.cuda.dense_transposed import transposed_gemv
+from tritwise.backends.cuda.gpu import Gpu, ceil_div
 from tritwise.backends.cuda.norm import norm
 from tritwise.backends.cuda.operands import (
     Epilogue,
     Source,
     Target,
-    finish,
+    batched,
     finish_vector,
     inverse_rms,
     offset,
-    tile_position,
     vector_rows,
 )
-from tritwise.backends.cuda.rounding import top_limb
 
 MAX_VECTOR_ROWS = 4
+WIDE = tl.constexpr(256)  # lanes, where there are so few rows that each must be read at one go
+MAX_LONE_COLUMNS = 16384  # that one program walks while most processors idle
 
 
 @triton.jit
@@ -81,13 +80,16 @@ def dense_gemv_kernel(
     UNROLL: tl.constexpr,
     HOPPER: tl.constexpr,
 ) -> None:
-    ptx.release(HOPPER)
+    if LANES == WIDE:  # these few programs leave room
+        ptx.release(HOPPER)
     tiles = tl.cdiv(n_count, BLOCK_N)
     batch, first_n = tl.program_id(0) // tiles, tl.program_id(0) % tiles * BLOCK_N
     w += offset(batch // sharing, w_strides[0])
     w += offset(tl.minimum(first_n + vector_rows(BLOCK_N, EPILOGUE), n_count - 1), w_strides[1])
     x, lane = source.x + offset(batch, batch_strides[0]), 8 * tl.arange(0, LANES)[None, :]
     sums, squares = (tl.zeros((BLOCK_N, LANES), tl.float32),) * M, (tl.zeros((1, LANES), tl.float32),) * M
+    for step in tl.static_range(UNROLL):
+        ptx.prefetch(w + offset(tl.minimum(8 * LANES * step + lane, k_count - 1), w_strides[2]))
     ptx.wait(HOPPER)
     for first in range(0, k_count, 8 * LANES * UNROLL):
         tile = ()
@@ -107,6 +109,7 @@ def dense_gemv_kernel(
                     total = tl.fma(tile[step][i], value, total)
                 new_sums, new_squares = new_sums + (total,), new_squares + (square,)  # noqa: RUF005
             sums, squares = new_sums, new_squares
+    ptx.release(HOPPER)  # any sooner, and the next kernel's programs crowd the processors that are free first
     for m in tl.static_range(M):
         y = tl.sum(sums[m], 1, keep_dims=True)
         if source.gain is not None:
@@ -115,127 +118,47 @@ def dense_gemv_kernel(
         finish_vector(y, target, base, first_n, n_count, LANES, EPILOGUE)
 
 
-@triton.jit(do_not_specialize=["m_count"])
-def dense_gemm_kernel(
-    w: tl.tensor,
-    w_strides: tl.tuple,
-    source: tl.tuple,
-    target: tl.tuple,
-    batch_strides: tl.tuple,
-    sharing: tl.tensor,
-    n_count: tl.tensor,
-    k_count: tl.tensor,
-    m_count: tl.tensor,
-    wanted: tl.tensor,
-    EPILOGUE: tl.constexpr,
-    BLOCK_N: tl.constexpr,
-    BLOCK_M: tl.constexpr,
-    BLOCK_K: tl.constexpr,
-    HOPPER: tl.constexpr,
-) -> None:
-    """`wanted` is None, or a flag for each row of w and then of x: only tiles with a flag set are done."""
-    ptx.release(HOPPER)
-    tiles = tl.cdiv(n_count, BLOCK_N) * tl.cdiv(m_count, BLOCK_M)
-    batch = tl.program_id(0) // tiles
-    first_n, first_m = tile_position(tl.program_id(0) % tiles, n_count, m_count, BLOCK_N, BLOCK_M)
-    n, m = first_n + tl.arange(0, BLOCK_N)[:, None], first_m + tl.arange(0, BLOCK_M)[None, :]
-    w += offset(batch // sharing, w_strides[0]) + offset(n, w_strides[1])
-    x = source.x + offset(batch, batch_strides[0]) + offset(m, source.row_stride)
-    ptx.wait(HOPPER)
-    if wanted is not None and not any_flagged(wanted, n, m, n_count, m_count):
-        return
-    sums = tl.zeros((BLOCK_N, BLOCK_M), tl.float32)
-    for first in range(0, k_count, BLOCK_K):
-        k = first + tl.arange(0, BLOCK_K)
-        weights = tl.load(w + offset(k, w_strides[2])[None, :], (n < n_count) & (k < k_count)[None, :], 0.0)
-        values = tl.load(x + offset(k, source.stride)[:, None], (m < m_count) & (k < k_count)[:, None], 0.0)
-        if weights.dtype == values.dtype and weights.dtype != tl.float32:
-            sums = tl.dot(weights, values, sums)
-        elif weights.dtype == tl.bfloat16:
-            high, rest = top_limb(values.to(tl.float32))
-            middle, rest = top_limb(rest)
-            sums += tl.dot(weights, high, tl.dot(weights, middle, tl.dot(weights, rest.to(tl.bfloat16))))
-        else:
-            sums = tl.dot(weights.to(tl.float32), values.to(tl.float32), sums, input_precision="tf32x3")
-    finish(sums, target, offset(batch, batch_strides[1]), first_n, first_m, n_count, m_count, EPILOGUE)
-
-
-@triton.jit
-def any_flagged(
-    flags: tl.tensor, n: tl.tensor, m: tl.tensor, n_count: tl.tensor, m_count: tl.tensor
-) -> tl.tensor:
-    return (
-        tl.max(tl.load(flags + n, n < n_count, 0)) + tl.max(tl.load(flags + n_count + m, m < m_count, 0)) > 0
-    )
-
-
 def dense_product(
     gpu: Gpu, source: Source, w: torch.Tensor, target: Target, epilogue: Epilogue = "store"
-) -> Launch:
-    """The operands have two axes each, or three, and the last launch is returned."""
-    m, n = source.x.shape[-2], w.shape[-2]
-    if m <= MAX_VECTOR_ROWS:
-        batches, arguments = _arguments(source, w, target)
-        *tile, warps = _vector_tile(gpu, m, n, w.shape[-1])
+) -> None:
+    """The operands have two axes each, or three."""
+    m, (n, k) = source.x.shape[-2], w.shape[-2:]
+    few, alone = m <= MAX_VECTOR_ROWS, w.ndim == 2
+    if few and alone and source.gain is None and is_transposed(w):
+        transposed_gemv(gpu, source, w, target, epilogue)
+        return
+    if few and not (alone and n < gpu.processors and k > MAX_LONE_COLUMNS):
+        batches, arguments = batched(source, w, target)
+        *tile, warps = _vector_tile(gpu, m, n, k)
         grid = (batches * ceil_div(n, tile[0]),)
-        aligned = _aligned(w) and _aligned(source.x)
-        return gpu.launch(dense_gemv_kernel, grid, *arguments, m, epilogue, aligned, *tile, num_warps=warps)
+        aligned = is_aligned(w) and is_aligned(source.x)
+        gpu.launch(dense_gemv_kernel, grid, *arguments, m, epilogue, aligned, *tile, num_warps=warps)
+        return
     if source.gain is not None:
         assert source.eps is not None
         normed = torch.empty_like(source.x)
         norm(gpu, source.x, source.gain, None, source.eps, False, normed)
         source = Source.of(normed)
-    if m > 64 and ceil_div(n, 128) * ceil_div(m, 128) >= gpu.processors:
-        return dense_gemm(gpu, source, w, target, epilogue, 128, 128)
-    spread = power_below(m * ceil_div(n, 64) // gpu.processors)  # rows to a tile that leave no processor idle
-    return dense_gemm(gpu, source, w, target, epilogue, 64, max(min(spread, power_above(m), 64), 16))
+    dense_gemm(gpu, source, w, target, epilogue)
 
 
-def _aligned(array: torch.Tensor) -> bool:
+def is_transposed(w: torch.Tensor) -> bool:
+    return w.stride(-2) == 1 != w.stride(-1)
+
+
+def is_aligned(array: torch.Tensor) -> bool:
     *outer, inner = array.stride()
     return inner == 1 and array.data_ptr() % 16 == 0 and gcd(array.shape[-1], *outer) % 8 == 0
 
 
 def _vector_tile(gpu: Gpu, m: int, n: int, k: int) -> tuple[int, int, int, int]:
     """Rows, lanes along K, loads in flight and warps. M has no say in the lanes, which order the sums."""
+    if k <= 128:
+        return 32, 8, 1 + (k > 64), 2
+    if n < 2 * gpu.processors and k >= 8 * WIDE.value:
+        return 2, WIDE.value, min(ceil_div(k, 8 * WIDE.value), 4), 8
     if n >= 64 * gpu.processors or k <= 512:  # enough rows for each warp to have its own
         return 8, 32, 2, 2
     if k < 4096 and k % 1024:  # more lanes would idle at the end of a row
         return 4, 64, 2, 2
     return (4, 128, 2, 4) if m <= 2 else (8, 128, 1, 4)
-
-
-def dense_gemm(
-    gpu: Gpu,
-    source: Source,
-    w: torch.Tensor,
-    target: Target,
-    epilogue: Epilogue,
-    block_n: int,
-    block_m: int,
-    wanted: torch.Tensor | None = None,
-) -> Launch:
-    batches, arguments = _arguments(source, w, target)
-    m, n = source.x.shape[-2], w.shape[-2]
-    block_k = 64 if w.element_size() == 2 and (block_m < 128 or source.x.dtype == w.dtype) else 32
-    grid = (batches * ceil_div(n, block_n) * ceil_div(m, block_m),)
-    tile = block_n, block_m, block_k
-    stages = 3 if gpu.shared_bytes > 128 << 10 else 2
-    return gpu.launch(
-        dense_gemm_kernel,
-        grid,
-        *arguments,
-        m,
-        wanted,
-        epilogue,
-        *tile,
-        num_warps=block_n // 16,
-        num_stages=stages,
-    )
-
-
-def _arguments(source: Source, w: torch.Tensor, target: Target) -> tuple[int, tuple]:
-    x, y = source.x, target.y
-    batches, batch_strides = (len(x), (x.stride(0), y.stride(0))) if x.ndim == 3 else (1, (0, 0))
-    w_strides, sharing = (w.stride(), batches // len(w)) if w.ndim == 3 else ((0, *w.stride()), 1)
-    return batches, (w, w_strides, source, target, batch_strides, sharing, *w.shape[-2:])

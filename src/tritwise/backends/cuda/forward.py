@@ -1,11 +1,12 @@
 """A plan's weights and cache on the GPU, and the launches of one pass over its ops.
 
-A `Prepare` launches nothing unless it rotates: the product that reads it norms and rounds its input. So a
-layer of the usual decoder is five launches when decoding, each of which loads its weights while the one
-before it runs.
+A `Prepare` launches nothing: the product that reads it norms, rotates and rounds its input. So a layer of
+the usual decoder is five launches when decoding, each of which loads its weights while the one before it
+runs.
 """
 
-from functools import cache
+from contextlib import nullcontext
+from functools import cache, partial
 
 import numpy as np
 import torch
@@ -21,11 +22,12 @@ from tritwise.backends.cuda.message import Limits, Shape
 from tritwise.backends.cuda.operands import Epilogue, Source, Target
 from tritwise.backends.cuda.packed import packed_product
 from tritwise.backends.cuda.prompt_attention import attend_prompts
-from tritwise.backends.cuda.rotation import rotate
+from tritwise.backends.cuda.rotation import Signs, rotate
 from tritwise.backends.cuda.sampling import sample
 from tritwise.backends.cuda.slabs import Slabs
 from tritwise.backends.cuda.weights import CudaPacked
-from tritwise.coded import CodedMatrix
+from tritwise.backends.loading import load_weights
+from tritwise.coded import CodedMatrix, HostMatrix
 from tritwise.plan import (
     Attention,
     DeltaNet,
@@ -37,8 +39,7 @@ from tritwise.plan import (
     Prepare,
     Rotation,
     Select,
-    Weight,
-    inputs,
+    sources,
 )
 from tritwise.step import MAX_OUTPUTS, MAX_ROWS, MAX_SLOTS, PAGE_TOKENS
 
@@ -46,16 +47,16 @@ Values = dict[Op, torch.Tensor]
 
 
 class Forward:
-    def __init__(self, gpu: Gpu, plan: Plan) -> None:
+    def __init__(self, gpu: Gpu, plan: Plan, stream: torch.cuda.Stream | None = None) -> None:
         self.gpu, self.head = gpu, plan.logits
         self.ops = [op for op in plan.ops[:-1] if not isinstance(op, Prepare)]
-        self.last_reader = {value: op for op in self.ops for value in _reads(op)}
+        self.last_reader: dict[Op, Op] = {value: op for op in self.ops for value in sources(op)}
         self.cache = Slabs(gpu, PAGE_TOKENS * plan.cache_bytes_per_token, torch.float16, "cache pages")
         self.states = Slabs(gpu, plan.state_bytes, torch.float32, "recurrent states")
-        self.weights: dict[Weight, CudaPacked | torch.Tensor] = {}
+        self.weights = load_weights(plan, partial(self._place, stream))
         self.norms: dict[Norm | None, tuple[torch.Tensor | None, float | None]] = {None: (None, None)}
         self.layers: dict[Attention, tuple[Heads, Layer]] = {}
-        self.signs: dict[Rotation, torch.Tensor] = {}
+        self.signs: dict[Rotation, Signs] = {}
         self.recurrences: dict[DeltaNet, Recurrence] = {}
         self._load()
 
@@ -75,10 +76,8 @@ class Forward:
         for op in self.ops:
             match op:
                 case Embed():
-                    self._load_weight(op.table)
                     self._load_rotation(op.rotation)
                 case Linear():
-                    self._load_weight(op.weight)
                     self._load_norm(op.x.norm)
                     self._load_rotation(op.x.rotation)
                 case Attention():
@@ -95,13 +94,9 @@ class Forward:
                     )
                     state_start += op.state_bytes // 4
 
-    def _load_weight(self, weight: Weight) -> None:
-        if weight not in self.weights:
-            matrix = weight.read()
-            if isinstance(matrix, CodedMatrix):
-                self.weights[weight] = weights.pack(self.gpu, matrix)
-            else:
-                self.weights[weight] = self.gpu.upload(matrix)
+    def _place(self, stream: torch.cuda.Stream | None, host: HostMatrix) -> CudaPacked | torch.Tensor:
+        with torch.cuda.stream(stream) if stream else nullcontext():  # each thread has its own current one
+            return weights.pack(self.gpu, host) if isinstance(host, CodedMatrix) else self.gpu.upload(host)
 
     def _load_norm(self, norm: Norm | None) -> tuple[torch.Tensor | None, float | None]:
         if norm is not None and norm not in self.norms:
@@ -110,7 +105,7 @@ class Forward:
 
     def _load_rotation(self, rotation: Rotation | None) -> None:
         if rotation is not None and rotation not in self.signs:
-            self.signs[rotation] = self._vector(rotation.signs)
+            self.signs[rotation] = Signs(self._vector(rotation.signs), rotation.block)
 
     def _vector(self, values: np.ndarray) -> torch.Tensor:
         return self.gpu.upload(values.astype(np.float32))
@@ -133,7 +128,7 @@ class Forward:
                 values[op] = delta_net(self.gpu, op, self.recurrences[op], *operands)
             elif isinstance(op, Linear):
                 values[op] = self._multiply(op, values)
-            for value in _reads(op):
+            for value in sources(op):
                 if self.last_reader[value] is op:
                     values.pop(value, None)
         if shape.samples:
@@ -144,7 +139,7 @@ class Forward:
         embed(self.gpu, self.weights[op.table], self.words, self.sampled, x)
         if op.rotation is None:
             return x
-        return rotate(self.gpu, Source.of(x), self.signs[op.rotation], op.rotation.block, inverse=True)
+        return rotate(self.gpu, Source.of(x), self.signs[op.rotation], inverse=True)
 
     def _attend(self, op: Attention, qkv: torch.Tensor, tiles: torch.Tensor, long: bool) -> torch.Tensor:
         out = self.gpu.empty(len(qkv), op.width)
@@ -166,14 +161,10 @@ class Forward:
         if not len(x):
             return y
         source, target = Source.of(x, *self.norms[op.x.norm]), Target.of(y)
-        if rotation := op.x.rotation:
-            source = Source.of(rotate(self.gpu, source, self.signs[rotation], rotation.block, inverse=False))
+        signs = self.signs[op.x.rotation] if op.x.rotation else None
         if isinstance(w, CudaPacked):
-            packed_product(self.gpu, source, w, op.x.rule, target, epilogue)
+            packed_product(self.gpu, source, w, op.x.rule, target, epilogue, signs)
         else:
+            source = Source.of(rotate(self.gpu, source, signs)) if signs else source
             dense_product(self.gpu, source, w, target, epilogue)
         return y
-
-
-def _reads(op: Op) -> list[Op]:
-    return [value.x if isinstance(value, Prepare) else value for value in inputs(op)]

@@ -4,8 +4,6 @@ Operands  The weights are the left operand, unpacked in registers; x comes from 
 Scaling   "weights": float16 scales are multiplied into the unpacked levels, which is exact for 1 and 2 bits.
           "blocks": each block's exact levels give a sum of their own, which is scaled and added in float32.
           "rows": one scale for the whole row is applied at the end.
-Splits    With few tiles, several programs share a tile's K. A further launch adds up their parts in a
-          fixed order, so results do not vary from run to run.
 Overflow  A block has at most 128 columns, so its sum of integers is below 128 * 255 * 127 < 2**24.
           Whole rows are summed in int32 only for codes of 1 or 2 bits, within `base.MAX_COLUMNS`.
 """
@@ -20,13 +18,13 @@ import triton.language as tl
 
 from tritwise.backends.cuda import ptx
 from tritwise.backends.cuda.gpu import Gpu, ceil_div, constants
-from tritwise.backends.cuda.operands import Epilogue, Source, Target, finish, offset
+from tritwise.backends.cuda.operands import Epilogue, Source, Target, offset
+from tritwise.backends.cuda.rotation import Signs
 from tritwise.backends.cuda.rounding import round_rows
+from tritwise.backends.cuda.splits import Factors, add_parts, finish_or_store, room_for_parts
 from tritwise.backends.cuda.tiles import MatrixTile
 from tritwise.backends.cuda.weights import CudaPacked
 from tritwise.plan import Rule
-
-ADDED = tl.constexpr(1024)  # sums that a program adds the parts of
 
 
 @triton.jit
@@ -128,7 +126,7 @@ def _add_block(
 def gemm_kernel(
     w: tl.tuple,
     rounded: tl.tensor,
-    factors: tl.tensor,
+    factors: tl.tuple,
     target: tl.tuple,
     parts: tl.tensor,
     n_count: tl.tensor,
@@ -151,70 +149,27 @@ def gemm_kernel(
     for block in range(T.blocks):  # were the count not a constant, ptxas would wait after every wgmma
         sums = _add_block(sums, w, n, split * T.blocks + block, x, limb_stride, W, T)
 
-    if T.splits == 1:
-        _finish(sums, w, factors, target, first_n, first_m, n_count, m_count, EPILOGUE, T)
-    else:
-        width = tl.cdiv(n_count, T.block_n) * T.block_n
-        at = parts + offset(m * T.splits + split, width) + first_n + tl.arange(0, T.block_n)[:, None]
-        tl.store(at, sums, m < m_count)
-
-
-@triton.jit(do_not_specialize=["m_count"])
-def add_parts_kernel(
-    w: tl.tuple,
-    parts: tl.tensor,
-    factors: tl.tensor,
-    target: tl.tuple,
-    n_count: tl.tensor,
-    m_count: tl.tensor,
-    EPILOGUE: tl.constexpr,
-    T: tl.constexpr,
-    HOPPER: tl.constexpr,
-) -> None:
-    """`parts` is [M, splits, N in whole tiles]."""
-    ptx.release(HOPPER)
-    first_n, m, width = tl.program_id(0) * ADDED, tl.program_id(1), tl.cdiv(n_count, T.block_n) * T.block_n
-    n = first_n + tl.arange(0, ADDED)[:, None]
-    ptx.wait(HOPPER)
-    sums = tl.zeros((ADDED, 1), parts.dtype.element_ty)
-    for split in tl.static_range(T.splits):
-        sums += tl.load(parts + offset(m * T.splits + split, width) + n, n < width)
-    _finish(sums, w, factors, target, first_n, m, n_count, m_count, EPILOGUE, T)
-
-
-@triton.jit
-def _finish(
-    sums: tl.tensor,
-    w: tl.tuple,
-    factors: tl.tensor,
-    target: tl.tuple,
-    first_n: tl.tensor,
-    first_m: tl.tensor,
-    n_count: tl.tensor,
-    m_count: tl.tensor,
-    EPILOGUE: tl.constexpr,
-    T: tl.constexpr,
-) -> None:
-    y = sums.to(tl.float32) * tl.load(factors + first_m + tl.arange(0, sums.shape[1])[None, :])
-    if T.scaling == "rows":
-        y *= tl.load(w.scales + first_n + tl.arange(0, sums.shape[0])[:, None]).to(tl.float32)
-    finish(y, target, 0, first_n, first_m, n_count, m_count, EPILOGUE)
+    finish_or_store(sums, parts, factors, target, 0, first_n, first_m, n_count, m_count, EPILOGUE)
 
 
 def gemm(
-    gpu: Gpu, source: Source, w: CudaPacked, rule: Rule, target: Target, epilogue: Epilogue, tile: MatrixTile
+    gpu: Gpu,
+    source: Source,
+    w: CudaPacked,
+    rule: Rule,
+    target: Target,
+    epilogue: Epilogue,
+    tile: MatrixTile,
+    signs: Signs | None,
 ) -> None:
     m, n, shape = source.x.shape[0], w.shape[0], constants(tile)
     m_tiles, n_tiles = ceil_div(m, tile.block_m), ceil_div(n, tile.block_n)
     padded = m_tiles * tile.block_m, tile.splits * tile.blocks * tile.block_k
-    rounded, factors = round_rows(gpu, source, rule, getattr(torch, tile.operand), padded)
-    parts = None
-    if tile.splits > 1:
-        dtype = torch.int32 if tile.integer_sums else torch.float32
-        parts = gpu.empty(m, tile.splits, n_tiles * tile.block_n, dtype=dtype)
+    rounded, row_factors = round_rows(gpu, source, rule, getattr(torch, tile.operand), padded, signs)
+    factors = Factors(row_factors, w.arrays.scales if tile.scaling == "rows" else None)
+    parts = room_for_parts(
+        gpu, m, tile.splits, n, tile.block_n, torch.int32 if tile.integer_sums else torch.float32
+    )
     arguments = w.arrays, rounded, factors, target, parts, n, m, epilogue, constants(w.layout), shape
-    grid = m_tiles * n_tiles, tile.splits
-    gpu.launch(gemm_kernel, grid, *arguments, num_warps=4, num_stages=tile.stages)
-    if parts is not None:
-        arguments = w.arrays, parts, factors, target, n, m, epilogue, shape
-        gpu.launch(add_parts_kernel, (ceil_div(n, ADDED.value), m), *arguments, num_warps=4)
+    gpu.launch(gemm_kernel, (m_tiles * n_tiles, tile.splits), *arguments, num_warps=4, num_stages=tile.stages)
+    add_parts(gpu, parts, factors, target, n, epilogue)

@@ -1,4 +1,4 @@
-"""Quantised weights times one row: y[N] = w[N, K] @ x[K], in a single launch.
+"""Quantised weights times one row: y[N] = w[N, K] @ x[K], in a single launch unless x is to be rotated.
 
 Tiling    A thread owns one chunk of several rows, and LANES threads lie along K. A program walks its tiles
           of BLOCK_N whole rows with the next one already in registers. The first two are loaded before the
@@ -19,7 +19,7 @@ import triton
 import triton.language as tl
 
 from tritwise.backends.cuda import ptx
-from tritwise.backends.cuda.gpu import Gpu, Launch, ceil_div, constants
+from tritwise.backends.cuda.gpu import Gpu, ceil_div, constants
 from tritwise.backends.cuda.operands import (
     Epilogue,
     Source,
@@ -28,7 +28,8 @@ from tritwise.backends.cuda.operands import (
     offset,
     vector_rows,
 )
-from tritwise.backends.cuda.staging import normed, stage
+from tritwise.backends.cuda.rotation import Signs
+from tritwise.backends.cuda.staging import copy_image, normed, rotated_images, stage
 from tritwise.backends.cuda.tiles import REGISTERS, THREADS, VectorTile
 from tritwise.backends.cuda.weights import CudaPacked
 from tritwise.plan import Rule
@@ -158,6 +159,7 @@ def _multiply(
 def gemv_kernel(
     w: tl.tuple,
     source: tl.tuple,
+    images: tl.tensor,
     target: tl.tuple,
     n_count: tl.tensor,
     RULE: tl.constexpr,
@@ -170,16 +172,21 @@ def gemv_kernel(
     first, programs, tiles = tl.program_id(0), tl.num_programs(0), tl.cdiv(n_count, T.block_n)
     held = _load_tile(w, first, n_count, EPILOGUE, W, T)
     if T.walks:
-        following = _load_tile(w, first + programs, n_count, EPILOGUE, W, T)
+        # A program with one tile reads it again: all reading the last row would queue at one part of L2.
+        second = tl.where(first + programs < tiles, first + programs, first)
+        following = _load_tile(w, second, n_count, EPILOGUE, W, T)
     gains = ()
-    if source.gain is not None:
+    if source.gain is not None and images is None:
         for part in tl.static_range(T.phases * T.parts):
             k = part * T.span + tl.arange(0, T.span)
             gains += (tl.load(source.gain + k, k < W.columns, 0.0),)
     shared = ptx.shared_memory(T.shared_bytes)
     ptx.wait(HOPPER)
     ptx.release(HOPPER)  # any sooner, and the next kernel's programs crowd the processors that are free first
-    factor, squares = stage(source, gains, shared, 0, RULE, W, T)
+    if images is None:
+        factor, squares = stage(source, gains, shared, 0, RULE, W, T)
+    else:
+        factor, squares = copy_image(source, images, shared, T)
 
     if T.walks:
         factor = normed(factor, squares, source, RULE, W)
@@ -201,10 +208,23 @@ def gemv_kernel(
 
 
 def gemv(
-    gpu: Gpu, source: Source, w: CudaPacked, rule: Rule, target: Target, epilogue: Epilogue, tile: VectorTile
-) -> Launch:
-    """Each row of `source` gets programs of its own."""
+    gpu: Gpu,
+    source: Source,
+    w: CudaPacked,
+    rule: Rule,
+    target: Target,
+    epilogue: Epilogue,
+    tile: VectorTile,
+    signs: Signs | None,
+) -> None:
+    """Each row of `source` gets programs of its own. Only "int8" takes `signs`."""
+    images = signs and rotated_images(gpu, source, signs, w.layout, tile)
     n = w.shape[0]
-    grid = min(ceil_div(n, tile.block_n), tile.programs), source.x.shape[0]
-    arguments = w.arrays, source, target, n, rule, epilogue, constants(w.layout), constants(tile)
-    return gpu.launch(gemv_kernel, grid, *arguments, num_warps=THREADS // 32, maxnreg=REGISTERS)
+    tiles = ceil_div(n, tile.block_n)
+    programs = min(tiles, tile.programs)
+    if signs:  # no more than it takes to finish as soon, which leaves room for the programs that rotate
+        programs = ceil_div(tiles, ceil_div(tiles, programs))
+    arguments = w.arrays, source, images, target, n, rule, epilogue, constants(w.layout), constants(tile)
+    gpu.launch(
+        gemv_kernel, (programs, source.x.shape[0]), *arguments, num_warps=THREADS // 32, maxnreg=REGISTERS
+    )

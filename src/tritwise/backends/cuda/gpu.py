@@ -23,9 +23,9 @@ class Launch(NamedTuple):
     grid: tuple[int, ...]
     arguments: tuple
 
-    def start(self, index: int, arguments: Sequence) -> None:
-        """On the current device, `index`. Triton's own dispatch takes several times as long as this."""
-        kernel, stream = self.compiled, driver.active.get_current_stream(index)
+    def start(self, stream: int, arguments: Sequence) -> None:
+        """On the current device. Triton's own dispatch takes several times as long as this."""
+        kernel = self.compiled
         kernel.run(*self.grid, stream, kernel.function, kernel.packed_metadata, None, None, None, *arguments)
 
 
@@ -60,12 +60,16 @@ class Gpu:
         key = kernel.fn, index, _signature(arguments), *options.values()
         if compiled := _compiled.get(key):
             launch = Launch(compiled, (*grid, 1, 1)[:3], (*arguments, self.hopper))
-            launch.start(index, launch.arguments)
+            launch.start(self.stream(), launch.arguments)
             return launch
         if len(_compiled) >= MAX_REMEMBERED:
             _compiled.clear()
         _compiled[key] = kernel[grid](*arguments, self.hopper, launch_pdl=self.hopper, **options)
         return Launch(_compiled[key], (*grid, 1, 1)[:3], (*arguments, self.hopper))
+
+    def stream(self) -> int:
+        """The handle of the current stream."""
+        return driver.active.get_current_stream(self.device.index)
 
     def synchronize(self) -> None:
         torch.cuda.synchronize(self.device)

@@ -9,7 +9,7 @@ import triton
 import triton.language as tl
 
 from tritwise.backends.cuda import ptx
-from tritwise.backends.cuda.gpu import Gpu, Launch, ceil_div, power_above
+from tritwise.backends.cuda.gpu import Gpu, ceil_div, power_above
 from tritwise.backends.cuda.operands import inverse_rms, offset
 from tritwise.backends.strides import collapse
 
@@ -110,7 +110,7 @@ def norm(
     eps: float,
     center: bool,
     out: torch.Tensor,
-) -> Launch:
+) -> None:
     columns = x.shape[-1]
     rows, block = x.numel() // columns, min(power_above(columns), MAX_BLOCK)
     lengths, x_strides, y_strides = zip(*collapse(x.shape[:-1], x.stride(), out.stride()), strict=True)
@@ -118,6 +118,4 @@ def norm(
     tile_rows, warps = max(1, MIN_TILE // block), min(max(block // 256, 2), 16)
     arguments = x, out, weight, bias, lengths[1:], x_strides, y_strides, steps, rows, columns, eps
     grid = (ceil_div(rows, tile_rows),)
-    return gpu.launch(
-        norm_kernel, grid, *arguments, center, tile_rows, block, columns > block, num_warps=warps
-    )
+    gpu.launch(norm_kernel, grid, *arguments, center, tile_rows, block, columns > block, num_warps=warps)

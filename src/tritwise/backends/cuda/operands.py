@@ -34,10 +34,12 @@ class Target(NamedTuple):
     stride: int
     bias: torch.Tensor | None
     bias_stride: int | None
+    ragged: int | None  # unless None, Triton cannot see that the rows are whole runs of 16 bytes
 
     @classmethod
     def of(cls, y: torch.Tensor, bias: torch.Tensor | None = None) -> "Target":
-        return cls(y, y.stride(-2), y.stride(-1), bias, None if bias is None else bias.stride(0))
+        ragged = 1 if (y.shape[-1] | y.stride(-2)) % 16 else None
+        return cls(y, y.stride(-2), y.stride(-1), bias, None if bias is None else bias.stride(0), ragged)
 
 
 @triton.jit
@@ -96,7 +98,9 @@ def finish(
         n_count //= 2
     at = target.y + base + offset(m, target.row_stride) + offset(n, target.stride)
     inside = (n < n_count) & (m < m_count)
-    if EPILOGUE == "add":  # each element gets one addition, which unlike a load needs no waiting for
+    if target.ragged is not None and EPILOGUE == "store":  # from where the sums lie, with no regrouping
+        ptx.store(at, sums, inside, False)
+    elif EPILOGUE == "add":  # each element gets one addition, which unlike a load needs no waiting for
         tl.atomic_add(at, sums, inside, sem="relaxed")
     else:
         tl.store(at, sums, inside)
@@ -145,3 +149,11 @@ def tile_position(
     first = tile // band_tiles * 8
     height = tl.minimum(tl.cdiv(m_count, BLOCK_M) - first, 8)
     return tile % band_tiles // height * BLOCK_N, (first + tile % band_tiles % height) * BLOCK_M
+
+
+def batched(source: Source, w: torch.Tensor, target: Target) -> tuple[int, tuple]:
+    """The number of batches, and the first arguments of both kernels for float weights."""
+    x, y = source.x, target.y
+    batches, batch_strides = (len(x), (x.stride(0), y.stride(0))) if x.ndim == 3 else (1, (0, 0))
+    w_strides, sharing = (w.stride(), batches // len(w)) if w.ndim == 3 else ((0, *w.stride()), 1)
+    return batches, (w, w_strides, source, target, batch_strides, sharing, *w.shape[-2:])

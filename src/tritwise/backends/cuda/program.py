@@ -21,7 +21,7 @@ class CudaProgram(Program):
     def __init__(self, gpu: Gpu, plan: Plan) -> None:
         self.stream, self.copy_stream = torch.cuda.Stream(gpu.device), torch.cuda.Stream(gpu.device)
         with torch.cuda.stream(self.stream):
-            self.forward = Forward(gpu, plan)
+            self.forward = Forward(gpu, plan, self.stream)
         self.graphs: dict[Shape, torch.cuda.CUDAGraph] = {}
         self.pool = torch.cuda.graph_pool_handle()  # graphs run in turn, so they can share their buffers
 
@@ -54,7 +54,12 @@ class CudaProgram(Program):
             done.synchronize()
             drawn = np.empty((0, 2), np.int32) if results is None else results.numpy()
             logprobs = drawn.view(np.float32)[:, 1].tolist() if step.logprobs else None
-            return Result(drawn[:, 0].tolist(), None if logits is None else logits.numpy().copy(), logprobs)
+            rows = None if logits is None else logits.numpy()
+            if (
+                rows is not None and shape.samples
+            ):  # a token's logits may be kept, and pinned memory is scarce
+                rows = rows.copy()
+            return Result(drawn[:, 0].tolist(), rows, logprobs)
 
         return wait
 

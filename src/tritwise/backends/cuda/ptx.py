@@ -48,6 +48,12 @@ def load_chunk(pointer: tl.tensor) -> tl.tuple:
 
 
 @triton.jit
+def prefetch(pointer: tl.tensor) -> None:
+    """Into L2. It is safe before `wait`, since a later write still reaches the reader."""
+    tl.inline_asm_elementwise("prefetch.global.L2 [$1];", "=r,l", [pointer], tl.int32, False, 1)
+
+
+@triton.jit
 def load_words(pointer: tl.tensor, live: tl.tensor, ONCE: tl.constexpr) -> tl.tuple:
     """16 bytes as four words, or zeros where not `live`. What is read only ONCE stays out of L1."""
     hint: tl.constexpr = ".L1::no_allocate" if ONCE else ""
@@ -106,6 +112,19 @@ def shared_memory(SIZE: tl.constexpr) -> tl.tensor:
 def store_shared(address: tl.tensor, value: tl.tensor) -> None:
     word = value.to(tl.int32, bitcast=True)
     tl.inline_asm_elementwise("st.shared.b32 [$1], $2;", "=r,r,r", [address, word], tl.int32, False, 1)
+
+
+@triton.jit
+def start_copy(address: tl.tensor, pointer: tl.tensor) -> None:
+    """16 bytes into shared memory, by way of no register."""
+    code: tl.constexpr = "cp.async.cg.shared.global [$1], [$2], 16;"
+    tl.inline_asm_elementwise(code, "=r,r,l", [address, pointer], tl.int32, False, 1)
+
+
+@triton.jit
+def finish_copies() -> None:
+    """Wait for this thread's own."""
+    tl.inline_asm_elementwise("cp.async.wait_all;", "=r", [], tl.int32, False, 1)
 
 
 @triton.jit

@@ -3,6 +3,7 @@
 float           Three bfloat16 limbs, which add up to the float32 exactly.
 int8            One float16, after a power of two has brought the row's largest value near 2**14. That is
                 about 25 times finer than int8 with a scale per 32, and costs the product no rescaling.
+                A row to be rotated is scaled first, with room for a whole block to add up.
 int8_per_token  BitNet's integers, as int8, or as float16 where the product cannot take int8.
 
 Of each 16 values in 16 bits, the even ones are stored before the odd ones: that is the order in which the
@@ -16,9 +17,12 @@ import triton.language as tl
 from tritwise.backends.cuda import ptx
 from tritwise.backends.cuda.gpu import Gpu, power_above
 from tritwise.backends.cuda.operands import Source, inverse_rms, load_row, offset
+from tritwise.backends.cuda.rotation import Signs, butterflies, dealt_columns
 from tritwise.plan import Rule
 
 MAX_BLOCK = 16384
+MAX_ROTATED_BLOCK = 8192
+WARP_RUN = 256  # neighbouring values that a warp holds, when each thread stores 16 bytes of them
 
 
 @triton.jit
@@ -68,6 +72,7 @@ def _store(at: tl.tensor, values: tl.tensor, inside: tl.tensor) -> None:
 @triton.jit(do_not_specialize=["padded_rows"])
 def round_kernel(
     source: tl.tuple,
+    signs: tl.tensor,
     rounded: tl.tensor,
     factors: tl.tensor,
     padded_rows: tl.tensor,
@@ -75,13 +80,15 @@ def round_kernel(
     PADDED: tl.constexpr,
     RULE: tl.constexpr,
     BLOCK: tl.constexpr,
+    TURNED: tl.constexpr,
+    RUN: tl.constexpr,
     HOPPER: tl.constexpr,
 ) -> None:
-    """A program takes a row.
+    """A program takes a row. With `signs`, it rotates each TURNED columns.
 
     The product is released only once the GPU is empty, or its programs would crowd the free processors.
     """
-    m, lane = tl.program_id(0), tl.arange(0, BLOCK)
+    m, lane = tl.program_id(0), dealt_columns(BLOCK, TURNED, RUN)
     ptx.wait(HOPPER)
     ptx.release(HOPPER)
     x, squares = _load(source, lane, K)
@@ -96,7 +103,7 @@ def round_kernel(
         scale, factor = token_scale(tl.reduce(peak, 0, ptx.larger), factor)
     elif RULE == "int8":
         scale, inverse = half_scale(tl.max(peak))
-        factor *= inverse
+        scale, factor = scale / TURNED, factor * inverse * TURNED**0.5
     tl.store(factors + m, factor)
 
     for first in range(0, PADDED, BLOCK):
@@ -107,7 +114,10 @@ def round_kernel(
         if RULE == "int8_per_token":
             _store(at, round_to_int(ptx.multiply(x, scale)).to(rounded.dtype.element_ty), k < PADDED)
         elif RULE == "int8":
-            _store(at, (x * scale).to(tl.float16), k < PADDED)
+            x *= scale
+            if signs is not None:
+                x = butterflies(x * tl.load(signs + k, k < K, 0.0), TURNED, RUN)
+            _store(at, x.to(tl.float16), k < PADDED)
         else:
             for limb in tl.static_range(3):
                 top, x = top_limb(x)
@@ -115,9 +125,9 @@ def round_kernel(
 
 
 def round_rows(
-    gpu: Gpu, source: Source, rule: Rule, dtype: torch.dtype, padded: tuple[int, int]
+    gpu: Gpu, source: Source, rule: Rule, dtype: torch.dtype, padded: tuple[int, int], signs: Signs | None
 ) -> tuple[torch.Tensor, torch.Tensor]:
-    """The rows as [limbs, *padded], and a factor for the sums of each.
+    """The rows as [limbs, *padded], and a factor for the sums of each. Only "int8" takes `signs`.
 
     Spare columns hold 0. Spare rows hold anything, since each row reaches only its own sums.
     """
@@ -125,6 +135,13 @@ def round_rows(
     rounded = gpu.empty(3 if rule == "float" else 1, *padded, dtype=dtype)
     factors = gpu.empty(padded[0])
     block = min(max(power_above(padded[1]), 512), MAX_BLOCK)
-    arguments = source, rounded, factors, padded[0], k, padded[1], rule, block
-    gpu.launch(round_kernel, (m,), *arguments, num_warps=min(max(4, block // 512), 16))
+    values, turned, warps = None, 1, block // 512
+    if signs:
+        values, turned = signs
+        block = min(block, MAX_ROTATED_BLOCK)
+        warps = block // max(turned, 512)
+    arguments = source, values, rounded, factors, padded[0], k, padded[1], rule, block
+    gpu.launch(
+        round_kernel, (m,), *arguments, turned, min(turned, WARP_RUN), num_warps=min(max(4, warps), 16)
+    )
     return rounded, factors

@@ -9,16 +9,18 @@ from itertools import product
 from typing import Literal, NamedTuple
 
 from tritwise.backends.cuda.gpu import Gpu, ceil_div, power_above, power_below
+from tritwise.backends.cuda.splits import MAX_SPLITS
 from tritwise.backends.cuda.weights import Layout
 from tritwise.plan import Rule
 
-MAX_VECTOR_ROWS = 2
+MAX_VECTOR_ROWS = 4
+VECTOR_WORK = 50e6  # bits. Tensor cores take as long as 1.6 rows take alone, and their launches as this much
 THREADS = 256  # of a vector program
 REGISTERS = 128  # so that two vector programs fit on a processor, of one kernel or of two
 MAX_HELD = 60  # of those registers may hold weights; a program that walks has two tiles of up to 40
 MAX_STAGED_BYTES = 47 << 10  # of the 48 KiB that a kernel may declare; reductions need the rest
 MAX_UNFLUSHED_COLUMNS = 1 << 16  # tensor cores cut their sums short, where float32 additions round
-MAX_SPLITS = 8
+FEW_TILES = 0.2  # to a processor, below which only the time of the longest program counts
 ENOUGH_TILES = 0.7  # to a processor, so that up to 16 rows gain nothing from splitting K
 
 Operand = Literal["int8", "float16", "bfloat16"]
@@ -32,14 +34,21 @@ class Blocking(NamedTuple):
     stages: int
 
 
+TALL = Blocking(128, 128, 128, 4)
+
 # For many rows: the programs that fit on a processor, and the microseconds they take over 4096 columns.
 WAVES: dict[Operand, dict[Blocking, tuple[int, float]]] = {
-    "float16": {Blocking(64, 128, 128, 3): (2, 28), Blocking(128, 128, 128, 3): (2, 50)},
+    "float16": {
+        Blocking(64, 128, 128, 4): (1, 17),
+        Blocking(64, 128, 128, 3): (2, 28),
+        Blocking(128, 128, 128, 3): (2, 50),
+    },
     "int8": {
         Blocking(64, 64, 256, 4): (2, 9),
         Blocking(64, 128, 256, 3): (2, 14),
         Blocking(64, 128, 128, 4): (3, 20.5),
-        Blocking(64, 256, 128, 3): (2, 25),
+        Blocking(64, 256, 128, 3): (2, 27),
+        TALL: (2, 25.5),
     },
 }
 
@@ -77,7 +86,8 @@ class MatrixTile:
 
 @lru_cache(maxsize=4096)
 def choose(gpu: Gpu, w: Layout, fits_float16: bool, rule: Rule, m: int, n: int) -> VectorTile | MatrixTile:
-    if m <= MAX_VECTOR_ROWS:
+    work = n * w.columns * max(w.bits, 2) * (m - 1.6)
+    if m <= MAX_VECTOR_ROWS and work <= (2 if rule == "int8" else 1) * VECTOR_WORK:
         block_n, lanes = _vector_shape(gpu, w, n)
         for phases in 1, 3 if ceil_div(w.chunks, lanes) % 3 == 0 else 2:
             tile = _vector_tile(gpu, w, rule, n, block_n, lanes, phases)
@@ -133,6 +143,8 @@ def _matrix_tile(gpu: Gpu, w: Layout, fits_float16: bool, rule: Rule, m: int, n:
     operand, scaling = _arithmetic(w, fits_float16, rule, m <= 16 and spread < ENOUGH_TILES)
     if scaling == "blocks":
         blocking, splits = _scaled_blocks(gpu, w, rule, m, n)
+    elif (sparse := spread * ceil_div(m, 32)) < FEW_TILES and m > 16:
+        blocking, splits = Blocking(64, 32, 256, 4), min(int(2 / sparse), w.columns // 256)
     elif m <= 64:
         blocking, splits = _few_rows(operand, m, w.columns, spread)
     else:
@@ -154,7 +166,9 @@ def _scaled_blocks(gpu: Gpu, w: Layout, rule: Rule, m: int, n: int) -> tuple[Blo
     tall = block_m <= 32 and ceil_div(n, 128) * m_tiles >= (1 if rule == "float" else 4) * gpu.processors
     block_n, stages = 128 if tall else 64, 4 if block_m * block_k <= 8192 and rule != "float" else 3
     programs = (4 if m <= 32 else 3 if m <= 64 else 2) * gpu.processors
-    splits = min(programs // (ceil_div(n, block_n) * m_tiles), w.columns // 512)
+    tiles = ceil_div(n, block_n) * m_tiles
+    most = w.columns // 128 if tiles < FEW_TILES * gpu.processors else min(w.columns // 512, 8)
+    splits = min(programs // tiles, most)
     return Blocking(block_n, block_m, block_k, stages), splits
 
 
@@ -174,6 +188,8 @@ def _few_rows(operand: Operand, m: int, k: int, spread: float) -> tuple[Blocking
 
 def _many_rows(gpu: Gpu, operand: Operand, m: int, n: int, k: int) -> tuple[Blocking, int]:
     """Programs run in waves, and a wave takes as long whether or not it is full."""
+    if operand == "int8" and ceil_div(n, TALL.n) * ceil_div(m, TALL.m) >= 4 * gpu.processors:
+        return TALL, 1  # over many waves, lower tiles wait for L2
 
     def microseconds(choice: tuple[Blocking, int]) -> float:
         blocking, splits = choice

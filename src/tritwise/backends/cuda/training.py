@@ -19,6 +19,7 @@ from tritwise.backends.cuda.operands import Source, Target, offset
 from tritwise.backends.cuda.packed import packed_product
 from tritwise.backends.cuda.rounding import round_to_int, token_scale
 from tritwise.backends.cuda.tape import Tensors, repeat
+from tritwise.backends.cuda.tiles import MAX_VECTOR_ROWS
 from tritwise.backends.cuda.weights import SLACK, Arrays, CudaPacked, Layout
 from tritwise.backends.recipe import SMALLEST_SCALE, WHOLE, Recipe
 from tritwise.coded import Coding
@@ -42,8 +43,11 @@ def _levels(weights: tl.tensor, scale: tl.tensor, BITS: tl.constexpr) -> tl.tens
 
 @triton.jit
 def _chunks(rows: tl.tensor, W: tl.constexpr, CHUNKS: tl.constexpr) -> tl.tuple:
-    """This program's chunks [CHUNKS, 1]: index, row, first column, and whether it is in the matrix."""
-    chunk = (offset(tl.program_id(0), CHUNKS) + tl.arange(0, CHUNKS))[:, None]
+    """This program's chunks [CHUNKS, 1]: index, row, first column, and whether it is in the matrix.
+
+    They go from the end, which is still in L2 after the sums.
+    """
+    chunk = (offset(tl.num_programs(0) - 1 - tl.program_id(0), CHUNKS) + tl.arange(0, CHUNKS))[:, None]
     n = chunk // W.chunks
     return chunk, n, (chunk % W.chunks).to(tl.int32) * (16 * W.fields), n < rows
 
@@ -83,6 +87,7 @@ def pack_kernel(
     sums: tl.tensor,
     codes: tl.tensor,
     scales: tl.tensor,
+    own: tl.tensor,
     rows: tl.tensor,
     parts: tl.tensor,
     GROUP: tl.constexpr,
@@ -91,7 +96,10 @@ def pack_kernel(
     CHUNKS: tl.constexpr,
     HOPPER: tl.constexpr,
 ) -> None:
-    """Codes and scales in the layout of `weights.py`. With GROUP 0, the `parts` sums make one scale."""
+    """Codes and scales in the layout of `weights.py`, and in `own` the scales without its padding.
+
+    With GROUP 0, the `parts` sums make one scale.
+    """
     ptx.wait(HOPPER)
     chunk, n, start, inside = _chunks(rows, W, CHUNKS)
     lane = tl.arange(0, 16)[None, :]
@@ -107,28 +115,21 @@ def pack_kernel(
             scale = _scale(total, GROUP, HALF)
             if W.group:
                 tl.store(scales + n * W.groups + k // GROUP, scale, inside & (k % GROUP == 0))
+                first = inside & (k % GROUP == 0) & (k < W.columns)
+                tl.store(own + n * (W.columns // GROUP) + k // GROUP, scale, first)
         packed |= (_levels(values.to(tl.float32), scale, W.bits) + 1) >> (2 - W.bits) << W.bits * field
     if not W.group:
         tl.store(scales + n, scale, inside & (start == 0))
+        tl.store(own + n, scale, inside & (start == 0))
     tl.store(codes.to(tl.pointer_type(tl.uint8)) + chunk * 16 + lane, packed.to(tl.uint8), inside)
     if tl.program_id(0) == 0:
         tl.store(scales + offset(rows, W.groups) + tl.arange(0, SPARE), 0.0)
 
 
 @triton.jit
-def scales_kernel(
-    scales: tl.tensor,
-    out: tl.tensor,
-    count: tl.tensor,
-    GROUPS: tl.constexpr,
-    STORED: tl.constexpr,
-    BLOCK: tl.constexpr,
-    HOPPER: tl.constexpr,
-) -> None:
-    """The scales without their padding. Products read weights before they wait, so this keeps them back."""
+def fence_kernel(HOPPER: tl.constexpr) -> None:
+    """A vector product reads its weights before it waits. This keeps it back until they are written."""
     ptx.wait(HOPPER)
-    at = offset(tl.program_id(0), BLOCK) + tl.arange(0, BLOCK)
-    tl.store(out + at, tl.load(scales + at // GROUPS * STORED + at % GROUPS, at < count), at < count)
 
 
 @triton.jit
@@ -221,7 +222,9 @@ def _sizes(shape: tuple[int, int], recipe: Recipe) -> tuple:
 
 def quantize(backend: Any, weight: Tensor, recipe: Recipe) -> tuple[CudaPacked, Tensor]:
     """Master weights as a packed matrix, and its scales."""
-    return _quantize(backend.gpu, weight, recipe)
+    packed, scales = _quantize(backend.gpu, weight, recipe)
+    backend.gpu.launch(fence_kernel, (1,), num_warps=1)
+    return packed, scales
 
 
 def _quantize(gpu: Gpu, weight: Tensor, recipe: Recipe) -> tuple[CudaPacked, Tensor]:
@@ -233,9 +236,7 @@ def _quantize(gpu: Gpu, weight: Tensor, recipe: Recipe) -> tuple[CudaPacked, Ten
         gpu.empty(rows, coding.groups),
     )
     gpu.launch(sum_kernel, summing[0], weight, sums, *summing[1], num_warps=4)
-    gpu.launch(pack_kernel, packing[0], weight, sums, codes, scales, *packing[1], num_warps=4)
-    arguments = scales, own, own.numel(), coding.groups, layout.groups, BLOCK
-    gpu.launch(scales_kernel, (ceil_div(own.numel(), BLOCK),), *arguments, num_warps=4)
+    gpu.launch(pack_kernel, packing[0], weight, sums, codes, scales, own, *packing[1], num_warps=4)
     return CudaPacked(coding, codes.nbytes + scales.nbytes, layout, Arrays(codes, scales, None), False), own
 
 
@@ -243,7 +244,10 @@ def round_operands(
     backend: Any, x: Tensor | None, weight: Tensor | None, scales: Tensor, recipe: Recipe, dtype: torch.dtype
 ) -> Tensors:
     """The floats that "int8_per_token" makes of contiguous rows, and `quantize` of weights; None of None."""
-    return repeat(backend.gpu, _round_operands, (x, weight, scales), recipe, dtype)
+    operands = x, weight, scales
+    return repeat(
+        backend.gpu, (recipe, dtype), operands, lambda gpu: _round_operands(gpu, *operands, recipe, dtype)
+    )[0]
 
 
 def _round_operands(
@@ -272,25 +276,27 @@ def product(
     backend: Any, x: Tensor, w: CudaPacked, bias: Tensor | None, rule: Rule, dtype: torch.dtype
 ) -> Tensor:
     """x [M, K] @ w.T + bias, as `dtype`."""
-    return _product(backend.gpu, x, w, bias, rule, dtype)
-
-
-def _product(
-    gpu: Gpu, x: Tensor, w: CudaPacked, bias: Tensor | None, rule: Rule, dtype: torch.dtype
-) -> Tensor:
-    y = gpu.empty(x.shape[0], w.shape[0], dtype=dtype)
-    packed_product(gpu, Source.of(x), w, rule, Target.of(y, bias))
+    y = x.new_empty(x.shape[0], w.shape[0], dtype=dtype)
+    backend.packed_linear(x, w, bias, rule, y)
     return y
 
 
 def forward(backend: Any, x: Tensor, weight: Tensor, bias: Tensor | None, *settings: Any) -> Tensors:
     """`product` with what `quantize` makes of `weight`, and the scales. `settings` are recipe, rule, type."""
-    return repeat(backend.gpu, _forward, (x, weight, bias), *settings)
+    return repeat(
+        backend.gpu, settings, (x, weight, bias), lambda gpu: _forward(gpu, x, weight, bias, *settings)
+    )[0]
 
 
-def _forward(gpu: Gpu, x: Tensor, weight: Tensor, bias: Tensor | None, recipe: Recipe, *rest: Any) -> Tensors:
+def _forward(
+    gpu: Gpu, x: Tensor, weight: Tensor, bias: Tensor | None, recipe: Recipe, rule: Rule, dtype: torch.dtype
+) -> Tensors:
     packed, scales = _quantize(gpu, weight, recipe)
-    return _product(gpu, x, packed, bias, *rest), scales
+    if len(x) <= MAX_VECTOR_ROWS:
+        gpu.launch(fence_kernel, (1,), num_warps=1)
+    y = gpu.empty(x.shape[0], weight.shape[0], dtype=dtype)
+    packed_product(gpu, Source.of(x), packed, rule, Target.of(y, bias))
+    return y, scales
 
 
 def dequantize(backend: Any, w: CudaPacked, dtype: torch.dtype) -> Tensor:

@@ -64,6 +64,10 @@ class CudaPacked(Packed):
     def shape(self) -> tuple[int, int]:
         return self.coding.shape
 
+    @property
+    def form(self) -> tuple[object, int]:
+        return self.identity, 0
+
 
 def pack(gpu: Gpu, matrix: CodedMatrix) -> CudaPacked:
     coding, rows = matrix.coding, len(matrix.codes)

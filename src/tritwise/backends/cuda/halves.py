@@ -1,25 +1,26 @@
-"""float32 C = A B, or C += A B, on the tensor cores and no less accurate than float32 arithmetic.
+"""Large float32 products A B on the tensor cores, no less accurate than float32 arithmetic.
 
-Large   Each row of A and column of B is scaled by a power of two and cut into two float16 halves, which hold
-        22 bits between them. Three products of halves then run at the float16 rate. Each block's sum is
-        added in float32, since tensor cores cut long sums short.
-Wide    Halves keep their 22 bits only down to 2**-17 of the row's largest value. A row is flagged on the
-        device if over 1/64 of its non-zero values lie below that, or if one is not finite. Tiles with a
-        flagged row or column are left to `dense.dense_gemm`, which has float32's range.
-Small   `dense.dense_gemm` does it all, with no copy.
+Each row of A and column of B is scaled by a power of two and cut into two float16 halves, which hold 22 bits
+between them. Three products of halves then run at the float16 rate. Each block's sum is added in float32,
+since tensor cores cut long sums short.
+
+Halves keep their 22 bits only down to 2**-17 of the row's largest value. A row is flagged on the device if
+over 1/64 of its non-zero values lie below that, or if one is not finite. Tiles with a flagged row or column
+are left to `dense_gemm`, which has float32's range.
 """
 
 import torch
 import triton
 import triton.language as tl
+from torch import Tensor
 
 from tritwise.backends.cuda import ptx
-from tritwise.backends.cuda.dense import any_flagged, dense_gemm, dense_product
-from tritwise.backends.cuda.gpu import Gpu, Launch, ceil_div
+from tritwise.backends.cuda.dense_gemm import Tile, any_flagged, dense_gemm
+from tritwise.backends.cuda.gpu import Gpu, ceil_div
 from tritwise.backends.cuda.operands import Epilogue, Source, Target, finish, offset, tile_position
 from tritwise.backends.cuda.rounding import half_scale
 
-MIN_HALVED = 1024  # the least M, N and K at which making the halves pays
+MIN_SIDE, MIN_WORK = 256, 1 << 30  # the least M, N and K, and their product, for which halves pay
 TILE, BLOCK_K = 128, 64
 
 
@@ -98,17 +99,18 @@ def halves_kernel(
     finish(sums, target, 0, first_n, first_m, n_count, m_count, EPILOGUE)
 
 
-def matmul(gpu: Gpu, a: torch.Tensor, b: torch.Tensor, out: torch.Tensor, accumulate: bool) -> Launch:
-    """Returns the last launch."""
-    (m, k), n = a.shape, b.shape[1]
-    source, target = Source.of(a), Target.of(out)
-    epilogue: Epilogue = "add" if accumulate else "store"
-    if min(m, n, k) < MIN_HALVED:
-        return dense_product(gpu, source, b.T, target, epilogue)
+def pays(x: Tensor, w: Tensor) -> bool:
+    """For x [M, K] and w [N, K]."""
+    (m, k), n = x.shape, w.shape[0]
+    return min(m, n, k) >= MIN_SIDE and m * n * k >= MIN_WORK and x.dtype is w.dtype is torch.float32
+
+
+def product(gpu: Gpu, source: Source, w: Tensor, target: Target, epilogue: Epilogue) -> None:
+    (m, k), n = source.x.shape, len(w)
     padded = ceil_div(k, BLOCK_K) * BLOCK_K
     halves = gpu.empty(n + m, 2, padded, dtype=torch.float16)
     factors, flags = gpu.empty(n + m), gpu.empty(n + m, dtype=torch.int32)
-    for rows, first in (b.T, 0), (a, n):
+    for rows, first in (w, 0), (source.x, n):
         block = (1, 4096) if rows.stride(1) == 1 else (16, 512)
         arguments: tuple = (
             Source.of(rows),
@@ -124,4 +126,4 @@ def matmul(gpu: Gpu, a: torch.Tensor, b: torch.Tensor, out: torch.Tensor, accumu
     block_k = BLOCK_K if gpu.shared_bytes > 128 << 10 else BLOCK_K // 2
     arguments = halves, factors, flags, target, n, m, padded
     gpu.launch(halves_kernel, grid, *arguments, epilogue, TILE, block_k, num_warps=8, num_stages=stages)
-    return dense_gemm(gpu, source, b.T, target, epilogue, TILE, TILE, flags)
+    dense_gemm(gpu, source, w, target, epilogue, Tile(TILE, TILE), flags)
