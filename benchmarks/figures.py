@@ -22,6 +22,13 @@ MODELS = {
     "2b4t": "2B4T",
     "bonsai2-2b": "Bonsai 2 2B",
 }
+TESTS = {
+    "decode": "Decode",
+    "deep": "Decode after 4096",
+    "prompt": "Prompt",
+    "short": "Prompt of 3",
+    "long": "Prompt of 16,000, few layers",
+}
 TARGETS = {  # over the faster peer, where it is not 2
     "decode": {"1bit": 3, "2b4t": 1.4},
     "deep": {"1bit": 1.5, "ternary": 1.5},
@@ -96,13 +103,13 @@ def medians(row):
 
 def model_table(rows):
     lines = []
-    for test, shown in {"decode": "Decode", "deep": "Decode after 4096", "prompt": "Prompt"}.items():
+    for test, shown in TESTS.items():
         for row in matching(rows, test=test):
             rates = medians(row)
             peers = [rates[name] for name in PEERS]
             for name in (name for name in rates if name.startswith("tritwise")):
                 how, model = name.removeprefix("tritwise").replace(" ", ", "), row["model"]
-                target = 2 if how else TARGETS[test].get(model.split("-")[-1], 2)
+                target = 2 if how else TARGETS[test].get(model.split("-")[-1], 2) if test in TARGETS else 1
                 figures = [f"{rate:.1f}" for rate in (rates[name], *peers)]
                 lines.append(
                     [shown + how, MODELS[model], *figures, f"{rates[name] / max(peers):.2f}", str(target)]

@@ -37,8 +37,9 @@ MODELS = {
     "bonsai2-27b": ("bonsai2-27b", "pq2_0", "tq2_0", "q2_0", "iq2_bn"),
     "tiny": ("tiny", "q1_0", "q1_0", "q1_0", "q1_0"),  # for trying the benchmark out
 }
-TESTS = ("decode", "prompt", "deep", "generate", "busy", "startup", "memory")
+TESTS = ("decode", "prompt", "deep", "short", "long", "generate", "busy", "startup", "memory")
 PROMPT, TOKENS = 512, 128
+SHORT_PROMPT, LONG_PROMPT = 3, 16_000
 TRITWISE = [sys.executable, "-m", "tritwise.cli"]
 
 
@@ -100,9 +101,10 @@ class Peer:
         tried = ["-rtr", "1", "-fa", "0,1"] if self.ik and not self.gpu else ["-fa", "0,1"]
         self.settings = settings or tried
 
-    def file(self, model: str) -> Path:
+    def file(self, model: str, layers: int | None = None) -> Path:
         shape, _, on_cpu, on_gpu, for_ik = MODELS[model]
-        return model_file(self.args.folder, shape, on_gpu if self.gpu else for_ik if self.ik else on_cpu)
+        kind = on_gpu if self.gpu else for_ik if self.ik else on_cpu
+        return model_file(self.args.folder, shape, kind, layers)
 
     def rate(self, file: Path, prompt: int, tokens: int, depth: int) -> float:
         sizes = ["-p", prompt, "-n", tokens]
@@ -160,8 +162,14 @@ def memory_allowance(file: Path) -> float:
     return (1.2 * sum(tensor.nbytes for tensor in checkpoint.tensors.values()) + cache) / 1e6 + 400
 
 
+def few_layers(model: str) -> int:
+    """Enough to have some of each kind."""
+    return 4 if model.startswith("bonsai2") else 2
+
+
 def rivals_for(test: str, model: str, ours: Ours, peers: list[Peer]) -> dict[str, Callable[[], float]]:
-    files = {program: program.file(model) for program in (ours, *peers)}
+    layers = few_layers(model) if test == "long" else None  # a whole model takes the peers many minutes
+    files = {program: program.file(model, layers) for program in (ours, *peers)}
     file, args = files[ours], ours.args
     if test == "generate":
         return generate_rivals(file, args)
@@ -169,7 +177,8 @@ def rivals_for(test: str, model: str, ours: Ours, peers: list[Peer]) -> dict[str
         return {"tritwise": partial(ours.peak_megabytes, file), "allowance": partial(memory_allowance, file)}
     if test == "startup":
         return {program.name: partial(program.startup, path) for program, path in files.items()}
-    sizes = {"prompt": (PROMPT, 0, 0), "deep": (0, TOKENS, args.depth)}.get(test, (0, TOKENS, 0))
+    prompt = {"prompt": PROMPT, "short": SHORT_PROMPT, "long": LONG_PROMPT}.get(test, 0)
+    sizes = prompt, 0 if prompt else TOKENS, args.depth if test == "deep" else 0
     rivals = {program.name: partial(program.rate, path, *sizes) for program, path in files.items()}
     if test == "busy":
         return {name: partial(beside_busy, run) for name, run in rivals.items()} | {
@@ -219,8 +228,7 @@ def main() -> None:
     )
     for model in args.models:
         if not args.no_check:
-            layers = 4 if model.startswith("bonsai2") else 2  # some of each kind
-            output_of([*TRITWISE, "check", ours.file(model, layers), "--device", args.device])
+            output_of([*TRITWISE, "check", ours.file(model, few_layers(model)), "--device", args.device])
         for test in args.tests:
             unit = {"startup": "s", "memory": "MB"}.get(test, "tokens/s")
             row = {"model": model, "test": test, "unit": unit}
