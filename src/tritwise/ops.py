@@ -27,8 +27,8 @@ def linear(x: Any, w: Any, bias: Any = None, activations: Rule = "float", out: A
     A dense w may also be [Bw, N, K] with x [Bx, M, K], where Bw divides Bx: input batch i then uses
     weight batch i // (Bx // Bw).
 
-    `activations` says how x may be rounded for packed weights: "float" (not noticeably), "int8" (at
-    least as finely as with a scale per 32 values) or "int8_per_token" (exactly as BitNet was trained).
+    `activations` says how x may be rounded for packed weights: "float" (not noticeably), "int8" (as
+    finely as with a scale per 32 values, or better) or "int8_per_token" (exactly as BitNet was trained).
     """
     if activations not in RULES:
         raise ArgumentError(f"activations is {activations!r}, but must be one of {', '.join(RULES)}.")

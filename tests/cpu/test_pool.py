@@ -115,6 +115,23 @@ def test_fork_while_another_thread_computes():
     assert np.array_equal(product(70), expected)
 
 
+def test_a_thread_that_outlives_the_main_one_loads_a_model():
+    program = """
+import threading
+from tritwise.models.synthetic import TINY, random_checkpoint
+from tritwise.runtime import Model
+
+def work():
+    threading.main_thread().join()
+    print(Model(checkpoint, "cpu").logits([1, 2]).shape[0])
+
+Model(checkpoint := random_checkpoint(TINY), "cpu")
+threading.Thread(target=work).start()
+"""
+    done = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True)
+    assert done.stdout == "2\n", done.stderr
+
+
 def test_workers_sleep_when_idle():
     def seconds_used():
         workers = {thread.native_id for thread in threading.enumerate() if thread.name == "tritwise"}

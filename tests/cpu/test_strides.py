@@ -5,6 +5,7 @@ import pytest
 from ml_dtypes import bfloat16
 
 import tritwise as tw
+from tritwise.backends.cpu import dense, packed
 from tritwise.backends.reference import kernels
 from tritwise.conformance.case import require_close
 from tritwise.conformance.packed import CODINGS, random_matrix, require_product
@@ -82,6 +83,20 @@ def test_packed_with_few_outputs(coding):
         require_close(y, kernels.linear(x, w, bias))
         for rule in ("int8", "int8_per_token") if n < 16 and coding.startswith("ternary") else ():
             require_product(tw.linear(x, tw.PackedMatrix(w), bias, rule), x, w, rule, bias)
+
+
+@pytest.mark.parametrize("biased", [False, True])
+def test_rows_that_go_in_several_batches(biased, monkeypatch):
+    monkeypatch.setattr(dense, "PREPARED_BYTES", 1)
+    monkeypatch.setattr(packed, "PREPARED_BYTES", 1 << 16)
+    rng = np.random.default_rng(0)
+    for _ in range(60):
+        (m, n), k = rng.choice(SIZES, 2), rng.choice([97, 531, 1001])
+        x, bias = view(rng, (m, k)), view(rng, (n,)) if biased else None
+        floats, trits = view(rng, (n, k)), random_matrix(rng, "ternary", n, k)
+        require_close(tw.linear(x, floats, bias), kernels.linear(x, floats, bias))
+        for rule in "float", "int8_per_token":
+            require_product(tw.linear(x, tw.PackedMatrix(trits), bias, rule), x, trits, rule, bias)
 
 
 @pytest.mark.parametrize("dtype", [np.float32, bfloat16])

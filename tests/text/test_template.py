@@ -201,6 +201,11 @@ def test_the_guarded_calls_work_at_ordinary_sizes():
     assert ChatTemplate(byte_tokenizer(source)).render(HI) == "user Hi 007{1}A+Bcontent,role[\n   1\n  ]"
 
 
+def test_a_guarded_call_takes_any_keyword():
+    source = "{% set n = namespace(items=1) %}{{ n.items }}{{ dict(type='array', items=2) | length }}"
+    assert ChatTemplate(byte_tokenizer(source)).render(HI) == "12"
+
+
 def test_a_template_may_refuse_and_may_mark_generation():
     with pytest.raises(ArgumentError, match="roles must alternate"):
         ChatTemplate(byte_tokenizer("{{ raise_exception('roles must alternate') }}")).render(HI)

@@ -16,5 +16,13 @@ def load_weights(plan: Plan, place: Callable[[HostMatrix], Placed]) -> dict[Weig
     """Several at a time: NumPy lets go of the interpreter while it decodes and copies."""
     ops = (op for op in plan.ops if isinstance(op, Embed | Linear))
     weights = dict.fromkeys(op.table if isinstance(op, Embed) else op.weight for op in ops)
+
+    def load(weight: Weight) -> Placed:
+        return place(weight.read())
+
     with ThreadPoolExecutor(min(get_threads(), MAX_LOADERS), "tritwise-loader") as loaders:
-        return dict(zip(weights, loaders.map(lambda weight: place(weight.read()), weights), strict=True))
+        try:
+            placed = loaders.map(load, weights)
+        except RuntimeError:  # no work can be handed over once the main thread has ended
+            placed = map(load, weights)
+        return dict(zip(weights, placed, strict=True))

@@ -36,7 +36,7 @@ def choose(names: Iterable[str], wanted: str | None = None, local: bool = False)
     if weights and (local or not any(_label(name) in LOW_BIT for name in ggufs)):
         if any(name.startswith("adapter_model.") for name in names):
             raise Problem(
-                "it has an adapter, which tritwise does not apply. Merge it, and save the result apart"
+                f"it has an adapter, which tritwise does not apply. Name {weights} to run the base model"
             )
         return [weights]
     if not ggufs:

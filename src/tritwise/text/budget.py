@@ -158,6 +158,6 @@ _WORK: dict[str, Callable[..., int]] = {
         lambda text, *others, **named: size(text) * size((*others, *named.values())) // ITEM,
     ),
     # Integers with one hash make a set as slow as a list.
-    **dict.fromkeys(("dict", "sum", "unique"), lambda items=(), *_, **__: len(items) * size(items)),
+    **dict.fromkeys(("dict", "sum", "unique"), lambda items=(), /, *_, **__: len(items) * size(items)),
     "int": lambda value, *_, **__: size(value) ** 2,  # long numbers are slow to divide
 }

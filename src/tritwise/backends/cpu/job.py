@@ -85,7 +85,7 @@ class Job:
             struct.pack_into("4q", self._words, index * STAGE_BYTES, kernel, start + at, units, grain)
             struct.pack_into(_layout(arguments.__class__), self._words, at, *arguments)
             for word, value in enumerate(arguments, at // 8):
-                if type(value) is int and value > 1 << _TAG - 1:
+                if value > 1 << _TAG - 1 and isinstance(value, int | np.integer):
                     which = (value + (1 << _TAG - 1) >> _TAG) - 2
                     self._blanks[which].append((word, value - operand(which)))
             at += 8 * len(arguments)

@@ -12,7 +12,7 @@ from tritwise.plan import Gate
 
 GATES = {None: epilogue.NO_GATE, "silu": epilogue.SILU, "relu2": epilogue.RELU2}
 X, OUT, BIAS, W = map(operand, range(4))  # of a `Replay`
-NOTHING = Rows(0, 0)
+NOTHING = Rows(0, 0, 0)  # no strides, so that its address stays 0 when it is cut or transposed
 
 
 class Input(NamedTuple):

@@ -3,7 +3,8 @@
 import torch
 from torch import Tensor
 
-from tritwise.backends.cuda.dense import MAX_VECTOR_ROWS, is_aligned, is_transposed
+from tritwise.backends.cuda.dense import is_aligned, is_transposed
+from tritwise.backends.cuda.tiles import MAX_VECTOR_ROWS
 
 MAX_STREAMED_ROWS, MIN_STREAMED = 64, 1 << 22  # rows and weights for which three TF32 products are faster
 

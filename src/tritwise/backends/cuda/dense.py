@@ -30,8 +30,8 @@ from tritwise.backends.cuda.operands import (
     offset,
     vector_rows,
 )
+from tritwise.backends.cuda.tiles import MAX_VECTOR_ROWS
 
-MAX_VECTOR_ROWS = 4
 WIDE = tl.constexpr(256)  # lanes, where there are so few rows that each must be read at one go
 MAX_LONE_COLUMNS = 16384  # that one program walks while most processors idle
 
