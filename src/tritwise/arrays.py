@@ -145,7 +145,7 @@ def overlaps(a: Array, b: Array) -> bool:
     elif a.base is None and b.base is None:  # each owns its memory
         return a is b
     try:
-        return np.shares_memory(a, b, OVERLAP_EFFORT)  # type: ignore[arg-type]
+        return np.shares_memory(a, b, OVERLAP_EFFORT)
     except np.exceptions.TooHardError:
         return True
 

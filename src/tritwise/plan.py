@@ -7,7 +7,7 @@ out, and which ops are fused, is each back end's own business. `backends/referen
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Literal, TypeVar
+from typing import Literal
 
 import numpy as np
 
@@ -197,7 +197,6 @@ class Sample:
 
 Value = Embed | Linear | Attention | DeltaNet | Select
 Op = Value | Prepare | Sample
-_Op = TypeVar("_Op", bound=Op)
 
 
 @dataclass
@@ -207,7 +206,7 @@ class Plan:
     context: int  # no position reaches this
     ops: list[Op] = field(default_factory=list)
 
-    def add(self, op: _Op) -> _Op:
+    def add[Kind: Op](self, op: Kind) -> Kind:
         self.ops.append(op)
         return op
 

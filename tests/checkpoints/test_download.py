@@ -56,6 +56,7 @@ def test_ctrl_c_ends_a_download_and_the_next_one_is_whole(hub, tmp_path):
         "HF_HOME": str(tmp_path / "home"),
         "HF_HUB_DISABLE_TELEMETRY": "1",
         "HF_HUB_DOWNLOAD_TIMEOUT": "600",
+        "HF_HUB_ETAG_TIMEOUT": "1500000000",  # as behind a mirror; it is more than a socket can wait
         "no_proxy": "*",
     }
     command = [sys.executable, "-m", "tritwise.cli", "inspect", "org/repo", "--json"]

@@ -58,9 +58,9 @@ def test_lower_instruction_set(name):
 )
 def test_arm_under_emulation(name, cpu, features):
     root = Path(os.environ["TRITWISE_TEST_ARM"])
-    environment = {"NUMBA_CPU_NAME": cpu, "NUMBA_CPU_FEATURES": features, "PYTHONHOME": str(root / "usr")}
+    environment = {"NUMBA_CPU_NAME": cpu, "NUMBA_CPU_FEATURES": features}
     environment["PYTHONPATH"] = os.pathsep.join([str(root / "site"), str(Path(tritwise.__file__).parents[1])])
-    conforms(name, ["qemu-aarch64", "-cpu", cpu, "-L", root, root / "usr/bin/python3.11"], environment, DOTS)
+    conforms(name, ["qemu-aarch64", "-cpu", cpu, "-L", root, root / "python/bin/python"], environment, DOTS)
 
 
 def test_an_instruction_set_that_is_absent_is_refused():

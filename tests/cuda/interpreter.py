@@ -125,6 +125,11 @@ def create_dot(self, a, b, total, *options):
     return interpreter.TensorHandle((product + total.data).astype(total.data.dtype), total.dtype.scalar)
 
 
+def create_splat(self, kind, value):
+    """The interpreter's own turns the result of comparing scalars into integers, which no mask may be."""
+    return interpreter.TensorHandle(np.full(kind.shape, value.data.flat[0]), value.dtype.scalar)
+
+
 def reduce(self, operands, generic=interpreter.ReduceOps.apply_impl):
     """The generic reduction calls Python for every element."""
     if self.combine_fn is ptx.larger:
@@ -159,6 +164,7 @@ def install():
     """Make "cuda" the interpreter, and every tensor one of its arrays."""
     builder = interpreter.InterpreterBuilder
     builder.create_inline_asm, builder.create_dot = create_inline_asm, create_dot
+    builder.create_splat = create_splat
     builder.cast_impl = builder.create_fp_to_fp = cast
     builder.get_bf16 = lambda self, value: cast(self, self.get_fp32(value), tl.bfloat16)
     interpreter.ReduceOps.apply_impl, interpreter._patch_lang_tensor = reduce, patch_tensor

@@ -33,7 +33,7 @@ class CompilingGpu(Gpu):
             )
         )
         try:
-            options |= {"HOPPER": self.hopper, "launch_pdl": self.hopper}
+            options = self.options | options | {"HOPPER": self.hopper}
             self.compiled.append(kernel.warmup(*arguments, grid=grid, **options))
         finally:
             driver.set_active(previous)

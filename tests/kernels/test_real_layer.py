@@ -1,6 +1,6 @@
 """The kernels on the weights and real activations of SmolLM2-135M-Instruct.
 
-`python tests/kernels/test_real_layer.py FILE.npz` saves them for a machine that is offline, where
+`python -m tests.kernels.test_real_layer FILE.npz` saves them for a machine that is offline, where
 TRITWISE_REAL_LAYER then names the file.
 """
 
@@ -12,11 +12,11 @@ import pytest
 from ml_dtypes import bfloat16
 
 import tritwise as tw
+from tests.runtime.published import smollm_folder
 from tritwise.arrays import to_host
 from tritwise.backends.reference import kernels
 from tritwise.conformance.case import require_close
 
-MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 LAYER = 11  # its down projection sees the model's largest outliers
 PROJECTIONS = ["self_attn.q_proj", "mlp.down_proj"]
 TEXT = (
@@ -29,13 +29,13 @@ def record_layer():
     import torch
     from transformers import AutoModelForCausalLM, AutoTokenizer
 
-    model, found = AutoModelForCausalLM.from_pretrained(MODEL, dtype=torch.float32), {}
+    model, found = AutoModelForCausalLM.from_pretrained(smollm_folder(), dtype=torch.float32), {}
     for name in PROJECTIONS:
         layer = model.model.layers[LAYER].get_submodule(name)
         found[f"{name}.w"] = layer.weight.detach().numpy().astype(bfloat16).view(np.uint16)
         layer.register_forward_pre_hook(lambda _, x, name=name: found.update({f"{name}.x": x[0][0].numpy()}))
     with torch.no_grad():
-        model(**AutoTokenizer.from_pretrained(MODEL)(TEXT, return_tensors="pt"))
+        model(**AutoTokenizer.from_pretrained(smollm_folder())(TEXT, return_tensors="pt"))
     return found
 
 

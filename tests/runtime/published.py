@@ -5,14 +5,15 @@ from functools import cache
 from pathlib import Path
 
 import pytest
-from huggingface_hub import snapshot_download
+
+from tritwise.checkpoints.hub import HubName, fetch
 
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 
 @cache
 def smollm_folder() -> Path:
-    return Path(snapshot_download(SMOLLM, allow_patterns=["*.json", "model.safetensors"]))
+    return fetch(HubName.parse(SMOLLM)).parent
 
 
 def llama_cpp_file(name: str) -> Path:

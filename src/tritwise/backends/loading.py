@@ -2,17 +2,15 @@
 
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from typing import TypeVar
 
 from tritwise.coded import HostMatrix
 from tritwise.machine import get_threads
 from tritwise.plan import Embed, Linear, Plan, Weight
 
 MAX_LOADERS = 4  # each holds a few copies of a matrix
-Placed = TypeVar("Placed")
 
 
-def load_weights(plan: Plan, place: Callable[[HostMatrix], Placed]) -> dict[Weight, Placed]:
+def load_weights[Placed](plan: Plan, place: Callable[[HostMatrix], Placed]) -> dict[Weight, Placed]:
     """Several at a time: NumPy lets go of the interpreter while it decodes and copies."""
     ops = (op for op in plan.ops if isinstance(op, Embed | Linear))
     weights = dict.fromkeys(op.table if isinstance(op, Embed) else op.weight for op in ops)

@@ -39,6 +39,7 @@ NAME = re.compile(
     r"(?P<repo>\w[\w.-]*(?:/\w[\w.-]*)?)(?:@(?P<revision>\w[\w./-]*))?(?::(?P<wanted>.+))?", re.ASCII
 )
 TIMEOUT_SECONDS = 15
+LONGEST_WAIT_SECONDS = 2_000_000  # the Hub's client overflows at 2**31 ms
 DISK_ERRORS = (errno.ENOSPC, errno.EACCES, errno.EPERM, errno.EROFS, errno.ENOENT, errno.ENOTDIR)
 
 
@@ -99,6 +100,10 @@ def _recall(receipt: Path) -> Path | None:
 
 def _download(name: HubName, available: list[str]) -> list[Path]:
     """One file at a time: `snapshot_download` uses threads, which Ctrl-C would have to wait for."""
+    from huggingface_hub import constants
+
+    # Users of a mirror set this to decades, so that the mirror has time to fetch a file.
+    constants.HF_HUB_ETAG_TIMEOUT = min(constants.HF_HUB_ETAG_TIMEOUT, LONGEST_WAIT_SECONDS)
     paths: dict[str, Path] = {}
     revision = name.revision
 

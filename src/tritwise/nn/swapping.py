@@ -4,7 +4,7 @@ import re
 from collections import defaultdict
 from collections.abc import Callable, Iterable
 from fnmatch import fnmatchcase
-from typing import Any, Literal, TypeVar
+from typing import Any, Literal
 
 import torch
 from torch import nn
@@ -18,7 +18,6 @@ from tritwise.nn.packed_linear import PackedLinear
 from tritwise.plan import Rule
 from tritwise.quantizer import quantize_matrix
 
-Model = TypeVar("Model", bound=nn.Module)
 Patterns = str | Iterable[str]
 
 # Their fused paths read their children's weights, and never call the children.
@@ -26,7 +25,7 @@ BYPASSING = (nn.MultiheadAttention, nn.TransformerEncoderLayer)
 HOOKS = re.compile(r"_(forward|backward)_(pre_)?hooks.*|_is_full_backward_hook")  # where a module keeps them
 
 
-def pack_model(
+def pack_model[Model: nn.Module](
     model: Model,
     *,
     round_to: Literal["ternary", "binary"] | None = None,
@@ -69,7 +68,7 @@ def pack_model(
     return model
 
 
-def use_bitlinear(model: Model, *, skip: Patterns = (), **options: Any) -> Model:
+def use_bitlinear[Model: nn.Module](model: Model, *, skip: Patterns = (), **options: Any) -> Model:
     """Put a `BitLinear(**options)` in place of each `nn.Linear` but the output head, and return the model.
 
     The new layers hold the same parameters, so optimisers and saved weights stay valid. transformers' own
@@ -103,7 +102,7 @@ def _head(model: nn.Module) -> nn.Module | None:
     return getattr(model, "get_output_embeddings", lambda: None)()
 
 
-def _checked(model: Model) -> Model:
+def _checked[Model: nn.Module](model: Model) -> Model:
     if not isinstance(model, torch.nn.Module):
         raise DTypeError(f"The model is a {type(model).__name__}, but must be a torch.nn.Module.")
     return model

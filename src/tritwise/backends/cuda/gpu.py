@@ -47,6 +47,11 @@ class Gpu:
         """Hopper or later, which have dependent launch."""
         return self.generation >= 9
 
+    @property
+    def options(self) -> dict[str, bool]:
+        """For every kernel. From 3.9 on, Triton warns unless it is told whether to fuse multiply-adds."""
+        return {"launch_pdl": self.hopper, "enable_fp_fusion": True}
+
     def launch(self, kernel: Any, grid: tuple[int, ...], *arguments: Any, **options: Any) -> Launch:
         """Start a kernel on the current stream.
 
@@ -64,7 +69,7 @@ class Gpu:
             return launch
         if len(_compiled) >= MAX_REMEMBERED:
             _compiled.clear()
-        _compiled[key] = kernel[grid](*arguments, self.hopper, launch_pdl=self.hopper, **options)
+        _compiled[key] = kernel[grid](*arguments, self.hopper, **self.options | options)
         return Launch(_compiled[key], (*grid, 1, 1)[:3], (*arguments, self.hopper))
 
     def stream(self) -> int:

@@ -5,7 +5,7 @@ from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
-from typing import Any, TypeAlias
+from typing import Any
 
 import numpy as np
 import wgpu
@@ -15,7 +15,7 @@ from tritwise.backends.webgpu.adapter import Adapter
 from tritwise.backends.webgpu.native import Dispatch
 from tritwise.errors import DeviceError
 
-Buffer: TypeAlias = wgpu.GPUBuffer
+type Buffer = wgpu.GPUBuffer
 Usage = wgpu.BufferUsage
 STORAGE = Usage.STORAGE | Usage.COPY_SRC | Usage.COPY_DST
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from functools import cache
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 from llvmlite import ir
 from numba import types
@@ -23,7 +23,6 @@ from numba.extending import (
 
 I8, I16, I32, I64 = (ir.IntType(bits) for bits in (8, 16, 32, 64))
 OPTIONS = {"error_model": "numpy", "_nrt": False}  # kernels neither raise nor allocate
-_Function = TypeVar("_Function", bound=Callable)
 
 
 def primitive(typer: Callable) -> Any:
@@ -31,17 +30,17 @@ def primitive(typer: Callable) -> Any:
     return intrinsic(prefer_literal=True)(typer)
 
 
-def inline(function: _Function) -> _Function:
+def inline[Function: Callable](function: Function) -> Function:
     """Makes a function callable from kernels, and inlines it there."""
     return _subroutine(function, always_inline=True)
 
 
-def helper(function: _Function) -> _Function:
+def helper[Function: Callable](function: Function) -> Function:
     """Makes a function callable from kernels. For rare paths, which should not swell their callers."""
     return _subroutine(function, always_inline=False)
 
 
-def _subroutine(function: _Function, always_inline: bool) -> _Function:
+def _subroutine[Function: Callable](function: Function, always_inline: bool) -> Function:
     """Like Numba's `register_jitable`, but the function only ever becomes machine code inside a kernel.
 
     Numba would run LLVM's code generator on it alone, and then link the IR as that left it. There an
