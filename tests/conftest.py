@@ -1,4 +1,5 @@
 import os
+import signal
 from pathlib import Path
 
 import pytest
@@ -8,6 +9,9 @@ from tests.support.devices import backend_or_skip
 
 settings.register_profile("quick", derandomize=True, deadline=None, max_examples=50, database=None)
 settings.load_profile("quick")
+
+# A shell's background jobs ignore Ctrl-C, and would hand that down to the programs that the tests interrupt.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 DEVICES = os.environ.get("TRITWISE_TEST_DEVICES", "cpu,cuda,webgpu").split(",")
 

@@ -60,12 +60,7 @@ def test_ctrl_c_ends_a_download_and_the_next_one_is_whole(hub, tmp_path):
         "no_proxy": "*",
     }
     command = [sys.executable, "-m", "tritwise.cli", "inspect", "org/repo", "--json"]
-    process = subprocess.Popen(
-        command,
-        env=environment,
-        stderr=subprocess.PIPE,
-        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
-    )
+    process = subprocess.Popen(command, env=environment, stderr=subprocess.PIPE)
     try:
         assert hub.stalled.wait(120)
         process.send_signal(signal.SIGINT)

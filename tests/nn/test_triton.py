@@ -32,11 +32,11 @@ def test_kernels_compile(capability, recipe):
     assert all(
         "ld.global.v4" in kernel.asm["ptx"]
         for kernel in backend.gpu.compiled[:6]
-        if kernel.name != "scales_kernel"
+        if kernel.name != "fence_kernel"
     )
 
 
-@pytest.mark.parametrize(("rows", "launches"), [(1, 4), (33, 6), (4096, 5)])
+@pytest.mark.parametrize(("rows", "launches"), [(1, 4), (33, 5), (4096, 4)])
 def test_a_repeat_makes_the_same_launches_on_its_own_memory(monkeypatch, rows, launches):
     from tritwise.backends.cuda import training
     from tritwise.backends.cuda.gpu import Gpu, Launch
@@ -52,10 +52,14 @@ def test_a_repeat_makes_the_same_launches_on_its_own_memory(monkeypatch, rows, l
             (launch := Launch(kernel, grid, arguments)).start(0, arguments)
             return launch
 
-        def empty(self, *shape, dtype=torch.float32):
-            allocated.append(super().empty(*shape, dtype=dtype))
-            return allocated[-1]
+        def stream(self):
+            return 0
 
+    def empty(*shape, allocate=torch.empty, **options):
+        allocated.append(allocate(*shape, **options))
+        return allocated[-1]
+
+    monkeypatch.setattr(torch, "empty", empty)
     monkeypatch.setattr(Launch, "start", start)
     monkeypatch.setattr(torch.cuda, "current_device", lambda: None)
     backend, calls = SimpleNamespace(gpu=Listening(torch.device("cpu"), 132, 9, 232448)), []
