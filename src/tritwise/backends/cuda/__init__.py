@@ -69,7 +69,7 @@ def _missing() -> str | None:
 
 
 def _missing_build_tools() -> str | None:
-    """Triton builds a small C module for each kernel's launch. Its Windows port brings its own compiler."""
+    """Triton builds its launcher from C. Its Windows port brings its own compiler."""
     if sys.platform == "win32":
         return None
     compilers = [os.environ["CC"]] if "CC" in os.environ else ["gcc", "clang"]
