@@ -30,8 +30,10 @@ for case in chosen:
     case.run("cpu")
 print(ISA.name, len(chosen))
 """
-# Every way of emitting a dot product, at its extremes, and the look-ups; then the kernels in floats.
-DOTS = "(ternary|code3|binary|q8_0)-extremes-int8-1$|ternary_row-largest_k-int8_per_token|ternary-int8-1x7"
+# Every way of emitting a dot product, at its extremes. Each kernel takes the emulator 20 s to compile.
+DOTS = "(ternary|code3|binary|q8_0)-extremes-int8-1$"
+# The longest and the narrowest products; then the look-ups, and the kernels in floats.
+EDGES = "ternary_row-largest_k-int8_per_token|ternary-int8-1x7"
 OTHERS = "(ternary|code3)-int8-67|views-float16-float|rows_alone-bfloat16-1000|norm-True-.3x7|ternary-one_seq"
 
 
@@ -40,7 +42,7 @@ def conforms(name, python, environment, pattern):
     done = subprocess.run(command, env=os.environ | environment, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr[-3000:]
     used, count = done.stdout.split()
-    assert used == name and int(count) >= 6
+    assert used == name and int(count) >= 4
 
 
 @pytest.mark.parametrize("name", [name for name in AVAILABLE if name != ISA.name])
@@ -48,7 +50,7 @@ def test_lower_instruction_set(name):
     environment = {"TRITWISE_ISA": name}
     if name == "generic" and platform.machine() == "x86_64":  # as on a processor with nothing beyond SSE2
         environment |= {"NUMBA_CPU_NAME": "x86-64", "NUMBA_CPU_FEATURES": ""}
-    conforms(name, [sys.executable], environment, f"{DOTS}|{OTHERS}")
+    conforms(name, [sys.executable], environment, f"{DOTS}|{EDGES}|{OTHERS}")
 
 
 @pytest.mark.skipif("TRITWISE_TEST_ARM" not in os.environ, reason="TRITWISE_TEST_ARM is not set")
