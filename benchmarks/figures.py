@@ -170,9 +170,9 @@ def main():
     text = page.read_text(encoding="utf-8")
     tables = {"packed": packed_table(kernels), "other": other_table(kernels)}
     models = rows_of("cpu_models.jsonl")
-    for name, rendered in (
-        tables | {"models": model_table(models), "runtime": runtime_table(models)}
-    ).items():
+    tables |= {"models": model_table(models), "runtime": runtime_table(models)}
+    tables["zen3"] = model_table(rows_of("cpu_models_zen3.jsonl"))
+    for name, rendered in tables.items():
         text = re.sub(rf"(<!-- {name} -->\n)(\|.*\n)*", rf"\g<1>{rendered}", text)
     page.write_text(text, encoding="utf-8")
     on_gpu = [row for row in rows_of("cuda_kernels.jsonl") if (row.get("n"), row.get("k")) in LAYERS]
