@@ -2,7 +2,8 @@
 
 Each runs the cases that reach its own code; with TRITWISE_TEST_FULL=1, all of them.
 `emulate_arm.sh` makes a folder for TRITWISE_TEST_ARM to name,
-with which the two NEON paths run under QEMU.
+with which NEON runs under QEMU.
+Without `sdot` it has the generic path's dot product, so that runs only in full.
 """
 
 import os
@@ -56,7 +57,7 @@ def test_lower_instruction_set(name):
 @pytest.mark.skipif("TRITWISE_TEST_ARM" not in os.environ, reason="TRITWISE_TEST_ARM is not set")
 @pytest.mark.parametrize(
     ("name", "cpu", "features"),
-    [("neon-sdot", "neoverse-n1", "+neon,+dotprod"), ("neon", "cortex-a72", "+neon")],
+    [("neon-sdot", "neoverse-n1", "+neon,+dotprod"), *[("neon", "cortex-a72", "+neon")] * FULL],
 )
 def test_arm_under_emulation(name, cpu, features):
     root = Path(os.environ["TRITWISE_TEST_ARM"])

@@ -28,6 +28,8 @@ os.environ |= {
     "RAY_SERVE_ENABLE_DIRECT_INGRESS": "0",
 }
 
+pytest.importorskip("ray")
+
 import ray
 from ray import serve
 
