@@ -43,7 +43,6 @@ def watch(frame, event, argument):
     if frame.f_code.co_name == "_raw_object_cache_notify":
         sys.setprofile(None)
         signal.raise_signal(signal.SIGINT)
-signal.signal(signal.SIGINT, signal.default_int_handler)
 sys.setprofile(watch)
 """
     process = start(tmp_path, interrupt + CODE)

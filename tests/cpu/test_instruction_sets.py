@@ -38,12 +38,12 @@ EDGES = "ternary_row-largest_k-int8_per_token|ternary-int8-1x7"
 OTHERS = "(ternary|code3)-int8-67|views-float16-float|rows_alone-bfloat16-1000|norm-True-.3x7|ternary-one_seq"
 
 
-def conforms(name, python, environment, pattern):
+def conforms(name, python, environment, pattern, cases=6):
     command = [*python, "-c", RUN_CASES, "." if FULL else pattern]
     done = subprocess.run(command, env=os.environ | environment, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr[-3000:]
     used, count = done.stdout.split()
-    assert used == name and int(count) >= 4
+    assert used == name and int(count) >= cases
 
 
 @pytest.mark.parametrize("name", [name for name in AVAILABLE if name != ISA.name])
@@ -63,7 +63,9 @@ def test_arm_under_emulation(name, cpu, features):
     root = Path(os.environ["TRITWISE_TEST_ARM"])
     environment = {"NUMBA_CPU_NAME": cpu, "NUMBA_CPU_FEATURES": features}
     environment["PYTHONPATH"] = os.pathsep.join([str(root / "site"), str(Path(tritwise.__file__).parents[1])])
-    conforms(name, ["qemu-aarch64", "-cpu", cpu, "-L", root, root / "python/bin/python"], environment, DOTS)
+    conforms(
+        name, ["qemu-aarch64", "-cpu", cpu, "-L", root, root / "python/bin/python"], environment, DOTS, 4
+    )
 
 
 def test_an_instruction_set_that_is_absent_is_refused():
