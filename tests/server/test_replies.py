@@ -69,7 +69,8 @@ def script(model, monkeypatch):
             model.engine.program, "submit", lambda step: lambda: Result(list(map(draw, step.samplings)))
         )
 
-    return play
+    yield play
+    model.engine.forget()  # the engine takes the pages of scripted steps for written
 
 
 @pytest.mark.parametrize("queues", [False, True])
