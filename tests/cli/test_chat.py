@@ -2,6 +2,7 @@
 
 import re
 import sys
+import time
 
 import pytest
 
@@ -35,6 +36,7 @@ def test_ctrl_c_stops_the_reply_and_keeps_the_chat():
 
         chat.send("never sent")
         chat.expect_exact("never sent")
+        time.sleep(0.5)  # Python's readline misses a Ctrl-C that comes before it is waiting for the next key
         chat.sendintr()
         say("What is my cat called? Answer in one sentence.")
         prompt, cached, _ = counts()
