@@ -6,6 +6,7 @@ import pytest
 from hypothesis import settings
 
 from tests.support.devices import backend_or_skip
+from tests.support.slow import is_slow
 
 settings.register_profile("quick", derandomize=True, deadline=None, max_examples=50, database=None)
 settings.load_profile("quick")
@@ -14,6 +15,11 @@ settings.load_profile("quick")
 signal.signal(signal.SIGINT, signal.default_int_handler)
 
 DEVICES = os.environ.get("TRITWISE_TEST_DEVICES", "cpu,cuda,webgpu").split(",")
+
+
+def pytest_itemcollected(item):
+    if is_slow(item.nodeid):
+        item.add_marker("slow")
 
 
 @pytest.fixture(scope="session", params=DEVICES)

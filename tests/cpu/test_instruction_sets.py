@@ -2,8 +2,7 @@
 
 Each runs the cases that reach its own code; with TRITWISE_TEST_FULL=1, all of them.
 `emulate_arm.sh` makes a folder for TRITWISE_TEST_ARM to name,
-with which NEON runs under QEMU.
-Without `sdot` it has the generic path's dot product, so that runs only in full.
+with which the two NEON paths run under QEMU.
 """
 
 import os
@@ -57,15 +56,17 @@ def test_lower_instruction_set(name):
 @pytest.mark.skipif("TRITWISE_TEST_ARM" not in os.environ, reason="TRITWISE_TEST_ARM is not set")
 @pytest.mark.parametrize(
     ("name", "cpu", "features"),
-    [("neon-sdot", "neoverse-n1", "+neon,+dotprod"), *[("neon", "cortex-a72", "+neon")] * FULL],
+    [("neon-sdot", "neoverse-n1", "+neon,+dotprod"), ("neon", "cortex-a72", "+neon")],
 )
-def test_arm_under_emulation(name, cpu, features):
+@pytest.mark.parametrize(("pattern", "cases"), [(DOTS, 4), (EDGES, 2)], ids=["dots", "edges"])
+def test_arm_under_emulation(name, cpu, features, pattern, cases):
+    if FULL and pattern is EDGES:
+        pytest.skip("the other run has every case")
     root = Path(os.environ["TRITWISE_TEST_ARM"])
     environment = {"NUMBA_CPU_NAME": cpu, "NUMBA_CPU_FEATURES": features}
     environment["PYTHONPATH"] = os.pathsep.join([str(root / "site"), str(Path(tritwise.__file__).parents[1])])
-    conforms(
-        name, ["qemu-aarch64", "-cpu", cpu, "-L", root, root / "python/bin/python"], environment, DOTS, 4
-    )
+    python = ["qemu-aarch64", "-cpu", cpu, "-L", root, root / "python/bin/python"]
+    conforms(name, python, environment, pattern, cases)
 
 
 def test_an_instruction_set_that_is_absent_is_refused():

@@ -19,11 +19,18 @@ PATTERNS = [
     "dense-linear_non_finite-*",
     "matmul-*67x45x131*-ttn-True",
     "norm-norm_far_mean-*",
-    "model-look_ahead",
 ]
 
 
-def test_cases_pass_in_the_interpreter():
-    command = [sys.executable, "-m", "tests.cuda.interpreter", *PATTERNS]
+def interpret(*patterns):
+    command = [sys.executable, "-m", "tests.cuda.interpreter", *patterns]
     done = subprocess.run(command, cwd=Path(__file__).parents[2], capture_output=True, text=True)
     assert done.returncode == 0, done.stdout + done.stderr
+
+
+def test_kernels_pass_in_the_interpreter():
+    interpret(*PATTERNS)
+
+
+def test_a_model_passes_in_the_interpreter():
+    interpret("model-look_ahead")
