@@ -1,4 +1,4 @@
-"""The tests that CI leaves out, so that it ends within 20 minutes on two old cores."""
+"""The tests that CI leaves out to save time."""
 
 import re
 
